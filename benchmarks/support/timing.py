@@ -1,0 +1,70 @@
+"""Clocks for the device and for the host."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Thunk = Callable[[], object]
+
+ROTATION_BYTES = 400e6  # Several times any L2 cache.
+_CALLS_PER_REPLAY = 24
+
+
+def capture(thunks: Sequence[Thunk]) -> Callable[[], float]:
+    """A function that replays the thunks in turn as a CUDA graph, and gives µs a call."""
+    thunks[0]()
+    rounds = max(_CALLS_PER_REPLAY // len(thunks), 1)
+    graph, results = torch.cuda.CUDAGraph(), [None] * len(thunks)
+    with torch.cuda.graph(graph):
+        for _ in range(rounds):
+            for place, thunk in enumerate(thunks):
+                results[place] = thunk()  # Kept, so that the outputs rotate too.
+
+    def replay() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / (rounds * len(thunks))
+
+    return replay
+
+
+def device_time(thunks: Sequence[Thunk]) -> float:
+    replay = capture(thunks)
+    return statistics.median(replay() for _ in range(7))
+
+
+def copy_time(moved: int) -> float:
+    """µs to move that many bytes, half read and half written, by the faster of two plain copies."""
+    sources = [torch.randn(moved // 8, device="cuda") for _ in range(rotations(moved))]
+    return min(device_time([source.clone for source in sources]), device_time([source.neg for source in sources]))
+
+
+def rotations(moved: int) -> int:
+    return min(max(int(ROTATION_BYTES // moved) + 1, 2), 48)
+
+
+def host_time(thunk: Thunk, calls: int = 30) -> float:
+    """µs that a call keeps the host busy. Batches are too short to fill the launch queue."""
+    times = []
+    for _ in range(7):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            thunk()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(times)
+
+
+def wall_time(thunk: Thunk) -> float:
+    """Seconds until the call's work on the device is done."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    thunk()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start

@@ -1,0 +1,37 @@
+"""Fused Triton kernels for diffusion transformers, with the same bits as eager PyTorch."""
+
+from ditfuse.models.patcher import patch, report, unpatch
+from ditfuse.ops.activation import geglu, gelu, swiglu
+from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
+from ditfuse.ops.modulation import gated_residual, modulate, residual_modulate
+from ditfuse.ops.norm import Norm
+from ditfuse.ops.normalization import layer_norm, rms_norm
+from ditfuse.ops.rope import Rope
+from ditfuse.ops.rotary import apply_rope, qk_norm_rope
+from ditfuse.runtime.choice import backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Norm",
+    "Rope",
+    "apply_rope",
+    "backend",
+    "gated_residual",
+    "geglu",
+    "gelu",
+    "heads_to_tokens",
+    "layer_norm",
+    "modulate",
+    "patch",
+    "qk_norm_rope",
+    "report",
+    "residual_modulate",
+    "rms_norm",
+    "slice_scatter",
+    "strided_copy",
+    "swiglu",
+    "tokens_to_heads",
+    "tril",
+    "unpatch",
+]

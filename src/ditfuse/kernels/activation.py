@@ -1,0 +1,29 @@
+"""The activation template: activate, multiply."""
+
+import triton
+import triton.language as tl
+
+from ditfuse.kernels.addressing import load, locate, store
+from ditfuse.kernels.arithmetic import multiply
+from ditfuse.kernels.functions import activate
+
+
+@triton.jit
+def activation_kernel(
+    gate: tl.tuple,
+    up: "tl.tuple | None",
+    out: tl.tuple,
+    extent: tl.tuple,
+    FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    tile = locate(extent, ROWS, COLUMNS, VECTOR)
+    x = load(gate, tile)
+    if up is not None:
+        up = load(up, tile)
+    y = activate(x.to(tl.float32), FUNCTION).to(x.dtype)
+    if up is not None:
+        y = multiply(y, up)
+    store(out, tile, y)

@@ -1,0 +1,48 @@
+"""Arithmetic that rounds where PyTorch's type promotion does.
+
+One 16-bit sum or product equals the fp32 one rounded to 16 bits, so values keep their own dtype and
+the GPU's packed instructions do the work. Kernels are compiled with multiply-add fusion off.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype == b.dtype:
+        return a + b
+    else:
+        return a.to(tl.float32) + b.to(tl.float32)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype == b.dtype:
+        return a * b
+    else:
+        return a.to(tl.float32) * b.to(tl.float32)
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a·b + c with one rounding. Unlike `tl.fma`, it broadcasts and takes numbers."""
+    a, b = tl.broadcast(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
+    a, c = tl.broadcast(a, tl.cast(c, tl.float32))
+    a, b = tl.broadcast(a, b)
+    return tl.fma(a, b, c)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """IEEE division; `/` is approximate."""
+    a, b = tl.broadcast(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
+    return tl.div_rn(a, b)
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    """CUDA's rsqrtf. `tl.rsqrt` is the same instruction but flushes subnormal input."""
+    subnormal = x < 2.0**-126
+    root = tl.rsqrt(tl.where(subnormal, x * 2.0**24, x))
+    return tl.where(subnormal, root * 2.0**12, root)

@@ -1,0 +1,161 @@
+"""The head template: norm, rotate, store, for q and optionally k.
+
+A tile is `[tokens, heads, channels]`. Strides are (sample, token, head, channel). A program reads
+its tables once and uses them for every head of both tensors.
+"""
+
+import triton
+import triton.language as tl
+
+from ditfuse.kernels.addressing import divide_index, load, store, within
+from ditfuse.kernels.arithmetic import add, fma, multiply
+from ditfuse.kernels.normalise import finish, statistics
+
+
+@triton.jit
+def _tile(place: tl.tuple, channel: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The program's share of a tensor with COUNT heads of WIDTH channels."""
+    sample, token, head, present = place[0], place[1], place[2], place[3]
+    coordinates = (sample[:, None, None], token[:, None, None], head[None, :, None])
+    mask = present[:, None, None] & (coordinates[2] < COUNT) & (channel < WIDTH)[None, None, :]
+    return coordinates, channel[None, None, :], mask
+
+
+@triton.jit
+def _read(
+    operand: tl.tuple, place: tl.tuple, channel: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A table or weight. One that all heads share is read once, and broadcasts along them."""
+    if COUNT > 1:
+        return load(operand, _tile(place, channel, COUNT, WIDTH))
+    else:
+        # Read with an axis less: otherwise Triton would move the whole tile to this layout.
+        mask = place[3][:, None] & (channel < WIDTH)[None, :]
+        tile = ((place[0][:, None], place[1][:, None], 0), channel[None, :], mask)
+        return load(operand, tile)[:, None, :]
+
+
+@triton.jit
+def _table(table: tl.tuple, place: tl.tuple, channel: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+    """One table entry for each channel."""
+    if ROPE.compact:
+        entry = tl.arange(0, channel.shape[0])
+        entry = entry // 2 if ROPE.pairing == "adjacent" else entry % (ROPE.width // 2)
+        return _read(table, place, entry, ROPE.heads, ROPE.width // 2)
+    else:
+        return _read(table, place, channel, ROPE.heads, ROPE.width)
+
+
+@triton.jit
+def _partners(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """For each channel, the other one of its pair."""
+    if DISTANCE & (DISTANCE - 1) == 0:
+        bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+        bits = tl.reshape(bits, x.shape[0], x.shape[1], x.shape[2] // (2 * DISTANCE), 2, DISTANCE)
+        others = tl.reshape(tl.sum(bits, 3, keep_dims=True) - bits, x.shape)
+        return others.to(tl.float32, bitcast=True).to(x.dtype)
+    else:
+        source = (tl.arange(0, x.shape[2])[None, None, :] + DISTANCE) % (2 * DISTANCE)
+        return tl.gather(x, tl.broadcast_to(source, x.shape), 2)
+
+
+@triton.jit
+def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+    DISTANCE: tl.constexpr = 1 if ROPE.pairing == "adjacent" else ROPE.width // 2
+    channel = tl.arange(0, x.shape[2])[None, None, :]
+    is_first = channel // DISTANCE % 2 == 0
+    partner = _partners(x, DISTANCE)
+    sin = tl.where(is_first, sin * -1.0, sin)  # Triton's `-sin` is 0 - sin, which loses a zero's sign.
+    if ROPE.rounding == "products":
+        y = add(multiply(x, cos), multiply(partner, sin))
+    else:
+        x = x.to(tl.float32)
+        y = fma(partner, sin, multiply(x, cos))
+        if ROPE.rounding == "complex":
+            y = tl.where(is_first, fma(x, cos, multiply(partner.to(tl.float32), sin)), y)
+    if ROPE.width < x.shape[2]:
+        y = tl.where(channel < ROPE.width, y, x.to(y.dtype))
+    return y
+
+
+@triton.jit
+def _normalise(
+    x: tl.tensor,
+    weight: "tl.tuple | None",
+    bias: "tl.tuple | None",
+    place: tl.tuple,
+    channel: tl.tensor,
+    numbers: tl.tuple,
+    NORM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    if weight is not None:
+        weight = _read(weight, place, channel, NORM.width // WIDTH, WIDTH)
+    if bias is not None:
+        bias = _read(bias, place, channel, NORM.width // WIDTH, WIDTH)
+    COLUMNS: tl.constexpr = x.shape[2] if NORM.width == WIDTH else x.shape[1] * x.shape[2]
+    mean, scale = statistics(tl.reshape(x.to(tl.float32), x.numel // COLUMNS, COLUMNS), numbers, NORM)
+    return finish(x, _per_head(mean, x), _per_head(scale, x), weight, bias, NORM)
+
+
+@triton.jit
+def _per_head(statistic: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.reshape(statistic, x.shape[0], statistic.numel // x.shape[0])[:, :, None]
+
+
+@triton.jit
+def head_kernel(
+    q: tl.tuple,
+    k: "tl.tuple | None",
+    cos: "tl.tuple | None",
+    sin: "tl.tuple | None",
+    q_weight: "tl.tuple | None",
+    q_bias: "tl.tuple | None",
+    k_weight: "tl.tuple | None",
+    k_bias: "tl.tuple | None",
+    q_out: tl.tuple,
+    k_out: "tl.tuple | None",
+    rows: tl.tensor,
+    tokens: tl.tuple,
+    q_numbers: tl.tuple,
+    k_numbers: tl.tuple,
+    Q_NORM: tl.constexpr,
+    K_NORM: tl.constexpr,
+    ROPE: tl.constexpr,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (max(Q_HEADS, K_HEADS) + HEADS - 1) // HEADS
+    program = tl.program_id(0).to(rows.dtype)
+    row = (program // BLOCKS) * ROWS + tl.arange(0, ROWS)
+    head = (program % BLOCKS) * HEADS + tl.arange(0, HEADS)
+    channel = tl.max_contiguous(tl.arange(0, PADDED), VECTOR)
+    sample, token = divide_index(row, tokens)
+    place = (sample, token, head, within(row, rows))
+
+    # Every load is issued before anything waits for one.
+    q_tile = _tile(place, channel, Q_HEADS, WIDTH)
+    q_values = load(q, q_tile)
+    if k is not None:
+        k_tile = _tile(place, channel, K_HEADS, WIDTH)
+        k_values = load(k, k_tile)
+    if ROPE is not None:
+        cos, sin = _table(cos, place, channel, ROPE), _table(sin, place, channel, ROPE)
+
+    if Q_NORM is not None:
+        q_values = _normalise(q_values, q_weight, q_bias, place, channel, q_numbers, Q_NORM, WIDTH)
+    if ROPE is not None:
+        q_values = _rotate(q_values, cos, sin, ROPE)
+    store(q_out, q_tile, q_values)
+
+    if k is not None:
+        if K_NORM is not None:
+            k_values = _normalise(k_values, k_weight, k_bias, place, channel, k_numbers, K_NORM, WIDTH)
+        if ROPE is not None:
+            k_values = _rotate(k_values, cos, sin, ROPE)
+        store(k_out, k_tile, k_values)

@@ -1,0 +1,129 @@
+"""The row template: update norm, gate, add, clip, store, norm, scale, shift, store.
+
+A stage whose operand is None is compiled out.
+"""
+
+import triton
+import triton.language as tl
+
+from ditfuse.kernels.addressing import address, load, locate, row_offset, store
+from ditfuse.kernels.arithmetic import add, multiply
+from ditfuse.kernels.normalise import finish, statistics
+
+FP16_MAX = tl.constexpr(65504.0)
+
+
+@triton.jit
+def _normalise(
+    x: tl.tensor,
+    weight: "tl.tuple | None",
+    bias: "tl.tuple | None",
+    tile: tl.tuple,
+    numbers: tl.tuple,
+    NORM: tl.constexpr,
+) -> tl.tensor:
+    mean, scale = statistics(x.to(tl.float32), numbers, NORM)
+    if weight is not None:
+        weight = load(weight, tile)
+    if bias is not None:
+        bias = load(bias, tile)
+    return finish(x, mean[:, None], scale[:, None], weight, bias, NORM)
+
+
+@triton.jit
+def _parameter(
+    operand: tl.tuple,
+    table: "tl.tuple | None",
+    index: "tl.tuple | None",
+    choices: tl.tensor,
+    tile: tl.tuple,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    if FORM == "picked":
+        rows_present = tile[3]
+        choice = tl.load(index[0] + row_offset(index[1], tile[0]), mask=rows_present).to(tl.int64)
+        known = (choice >= 0) & (choice < choices)
+        # A picked operand's last stride steps from one choice to the next.
+        pointers = address(operand, tile) + choice * operand[1][len(tile[0]) + 1]
+        values = tl.load(pointers, mask=tile[2] & known, other=float("nan"))
+    else:
+        values = load(operand, tile)
+    if table is not None:
+        values = add(values, load(table, tile))
+    return values
+
+
+@triton.jit
+def _apply(
+    x: tl.tensor, parameter: tl.tensor, FORM: tl.constexpr, MULTIPLY: tl.constexpr
+) -> tl.tensor:
+    """Scalars do not widen `x`: a tensor is rounded to its dtype first, a number is not."""
+    if FORM == "scalar":
+        parameter = parameter.to(x.dtype)
+    y = multiply(x, parameter) if MULTIPLY else add(x, parameter)
+    if FORM == "number":
+        y = y.to(x.dtype)
+    return y
+
+
+@triton.jit
+def row_kernel(
+    x: tl.tuple,
+    update: "tl.tuple | None",
+    gate: "tl.tuple | None",
+    scale: "tl.tuple | None",
+    shift: "tl.tuple | None",
+    gate_table: "tl.tuple | None",
+    scale_table: "tl.tuple | None",
+    shift_table: "tl.tuple | None",
+    index: "tl.tuple | None",
+    weight: "tl.tuple | None",
+    bias: "tl.tuple | None",
+    update_weight: "tl.tuple | None",
+    update_bias: "tl.tuple | None",
+    residual_out: "tl.tuple | None",
+    out: "tl.tuple | None",
+    extent: tl.tuple,
+    choices: tl.tensor,
+    numbers: tl.tuple,
+    update_numbers: tl.tuple,
+    NORM: tl.constexpr,
+    UPDATE_NORM: tl.constexpr,
+    GATE: tl.constexpr,
+    SCALE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
+    CLIP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    tile = locate(extent, ROWS, COLUMNS, VECTOR)
+    y = load(x, tile)
+
+    if update is not None:
+        branch = load(update, tile)
+        if UPDATE_NORM is not None:
+            branch = _normalise(
+                branch, update_weight, update_bias, tile, update_numbers, UPDATE_NORM
+            )
+        if gate is not None:
+            factor = _parameter(gate, gate_table, index, choices, tile, GATE)
+            branch = _apply(branch, factor, GATE, MULTIPLY=True)
+        y = add(y, branch).to(y.dtype)
+        if CLIP:  # Comparisons, because minimum and maximum would drop a NaN.
+            y = tl.where(y > FP16_MAX, FP16_MAX, tl.where(y < -FP16_MAX, -FP16_MAX, y)).to(y.dtype)
+        store(residual_out, tile, y)
+
+    if out is not None:
+        if NORM is not None:
+            y = _normalise(y, weight, bias, tile, numbers, NORM)
+        if scale is not None:
+            factor = _parameter(scale, scale_table, index, choices, tile, SCALE)
+            if PLUS_ONE:
+                factor += 1.0
+            y = _apply(y, factor, SCALE, MULTIPLY=True)
+        if shift is not None:
+            offset = _parameter(shift, shift_table, index, choices, tile, SHIFT)
+            y = _apply(y, offset, SHIFT, MULTIPLY=False)
+        store(out, tile, y)

@@ -1,0 +1,1 @@
+"""The patcher and one recipe for each diffusers family. No Triton here."""

@@ -1,0 +1,1 @@
+patch=report=unpatch=None

@@ -1,0 +1,126 @@
+"""Plans a norm stage: PyTorch's order of addition, the tile that suits it, and its self-check."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ditfuse.ops.norm import Norm
+from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime.call import Probe
+from ditfuse.runtime.launch import VECTOR_BYTES, Launch, Rows, Tile, ceil_div, operand, power_of_two
+
+WIDEST = 16384
+"""A row stays in registers between its statistics and its output."""
+TOO_WIDE = f"rows wider than {WIDEST} do not fit a kernel"
+
+_FULL_BLOCK_ROWS = 16  # From here on, the number of rows no longer changes the tree of a mean.
+_PROBE_ROWS = 256
+_PROBE_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class MeanTree:
+    """`lanes` threads keep `vector` sums each, then fold within each `group`, then across groups."""
+
+    lanes: int
+    vector: int
+    group: int
+
+
+@dataclass(frozen=True)
+class NormStage:
+    """The compile-time description of a norm."""
+
+    kind: str
+    rounding: str
+    width: int
+    tree: MeanTree | None
+
+
+class PlannedNorm(NamedTuple):
+    stage: NormStage | None = None
+    numbers: tuple[float, float] = (0.0, 0.0)
+    doubts: tuple[Probe | str, ...] = ()
+
+
+def mean_tree(rows: int, width: int) -> MeanTree:
+    """The thread layout that PyTorch's CUDA `mean` picks for fp32 `[rows, width]`."""
+    block, vector = 512, 4 if width >= 128 else 1
+    most_across, most_down = (min(1 << n.bit_length() - 1, block) for n in (width // vector, rows))
+    down = min(most_down, block // min(most_across, 32))
+    across = min(most_across, block // down)
+    shared_by_warps = ceil_div(width, across) >= min(16 * down, 256)
+    return MeanTree(across * down if shared_by_warps else across, vector, across)
+
+
+def _mean_factor(rows: int, width: int) -> float:
+    count, total = torch.tensor([rows, rows * width], device="cpu").float()
+    return (count / total).item()
+
+
+def plan_norm(norm: Norm | None, x: Tensor, width: int) -> PlannedNorm:
+    """The stage that normalises each `width` elements of `x`."""
+    if norm is None:
+        return PlannedNorm()
+    rows = x.numel() // width
+    by_mean = (norm.kind, norm.rounding) == ("rms", "before_weight")
+    tree = mean_tree(rows, width) if by_mean else None
+    dtype = torch.float32 if by_mean or norm.rounding == "fp32" else x.dtype
+    probe_stage = NormStage(norm.kind, "output", width, tree)
+    probe_rows = rows if by_mean and rows < _FULL_BLOCK_ROWS else _PROBE_ROWS
+    name = f"{norm.kind} norm of width {width}"
+    doubt: Probe | str = Probe(name, has_pytorch_statistics, (probe_stage, dtype, probe_rows))
+
+    read_in_place = [t for t in (x, norm.weight, norm.bias) if t is not None and t.is_contiguous()]
+    if by_mean and x.stride(-1) != 1:
+        doubt = "PyTorch takes the mean of a strided axis in another order, so it does the norm"
+    elif not by_mean and any(t.data_ptr() % (4 * t.element_size()) for t in read_in_place):
+        doubt = "PyTorch normalises misaligned memory in another order, so it does the norm"
+    numbers = (float(norm.eps), _mean_factor(rows, width) if by_mean else 0.0)
+    return PlannedNorm(NormStage(norm.kind, norm.rounding, width, tree), numbers, (doubt,))
+
+
+def reduction_tile(stage: NormStage, itemsize: int) -> Tile:
+    """Whole rows, spread so that each of PyTorch's lanes stays within one of our threads."""
+    columns = max(power_of_two(stage.width), 4)
+    if columns <= 512:
+        return Tile(2048 // columns, columns, VECTOR_BYTES // itemsize, 4)
+    period = stage.tree.lanes * stage.tree.vector if stage.tree else 512
+    warps = 2 if columns <= 4096 and itemsize == 2 else 4
+    return Tile(1, columns, min(max(period // (32 * warps), 1), VECTOR_BYTES // itemsize), warps)
+
+
+def kernel_statistics(x: Tensor, stage: NormStage, numbers: tuple[float, float]) -> Tensor:
+    """Mean and reciprocal deviation, side by side, of each row of a contiguous matrix."""
+    from ditfuse.kernels.normalise import statistics_kernel
+
+    tile = reduction_tile(stage, x.element_size())
+    out = x.new_empty((len(x), 2), dtype=torch.float32)
+    rows = Rows(x.shape, [x.stride()])
+    operands = [operand(t, rows.strides(t.stride())) for t in (x, out)]
+    arguments = (rows.extent(tile, fixed_width=True), numbers, stage, *tile[:3])
+    launch = Launch(statistics_kernel, rows.programs(tile), tile.warps, operands, arguments)
+    choice.bind(launch, x.device)([x.data_ptr(), out.data_ptr()])
+    return out
+
+
+def has_pytorch_statistics(device: torch.device, stage: NormStage, dtype: torch.dtype, rows: int) -> bool:
+    """Compares fp32 statistics: 16-bit outputs would hide all but a few differences in a million."""
+    width = stage.width
+    x = selfcheck.sample(math.ceil(_PROBE_ROWS / rows) * rows, width, dtype, device)
+    mean, scale = kernel_statistics(x, stage, (_PROBE_EPS, _mean_factor(rows, width))).cpu().T
+    if stage.kind == "layer":
+        _, true_mean, true_scale = torch.native_layer_norm(x, [width], None, None, _PROBE_EPS)
+        if not selfcheck.same_bits(mean, true_mean.flatten()):
+            return False
+    elif stage.tree:
+        means = torch.cat([part.pow(2).mean(-1) for part in x.split(rows)])
+        true_scale = torch.rsqrt(means + _PROBE_EPS)
+    elif hasattr(torch, "_fused_rms_norm"):
+        true_scale = torch._fused_rms_norm(x, [width], None, _PROBE_EPS)[1]
+    else:
+        return False
+    return selfcheck.same_bits(scale, true_scale.flatten())

@@ -1,0 +1,100 @@
+"""`Rope`, the description of a rotary position embedding, and its reference."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ditfuse.ops.checks import at_least_float32, check_choice, check_float, check_tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Turns each pair of channels (a, b) into (a·cos - b·sin, b·cos + a·sin).
+
+    The tables are `[S, w]`, `[B, S, w]` or `[B, S, H, w]`, and axes of size 1 broadcast. The first
+    `rotary_dim` channels of a head turn (default: all); `w` is that number or half of it. `pairing`
+    is `"adjacent"` (channels 2i and 2i + 1) or `"half"` (i and i + rotary_dim / 2).
+
+    `rounding` names the eager code whose bits are wanted:
+
+    - `"products"`: each product is rounded to the promoted dtype, then the sum.
+    - `"addcmul"`: in fp32, with the sine product added by `torch.addcmul`.
+    - `"complex"`: in fp32, as a complex product. `from_complex` sets it.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    pairing: str = "adjacent"
+    rotary_dim: int | None = None
+    rounding: str = "products"
+
+    def __post_init__(self) -> None:
+        check_tensor("cos", self.cos)
+        check_tensor("sin", self.sin)
+        check_choice("pairing", self.pairing, ("adjacent", "half"))
+        check_choice("rounding", self.rounding, ("products", "addcmul", "complex"))
+
+    @classmethod
+    def from_complex(cls, freqs: Tensor, rotary_dim: int | None = None) -> "Rope":
+        """The rotation of adjacent pairs by a complex table. The table is not copied."""
+        check_tensor("freqs", freqs)
+        if not freqs.is_complex():
+            raise TypeError(f"freqs has dtype {freqs.dtype}; expected a complex dtype")
+        cos, sin = torch.view_as_real(freqs.resolve_conj()).unbind(-1)
+        return cls(cos, sin, "adjacent", rotary_dim, "complex")
+
+
+def table_axes(table: Tensor) -> Tensor:
+    """The table as `[B, S, H, w]`."""
+    return table if table.dim() == 4 else table.unsqueeze(-2)[(None,) * (3 - table.dim())]
+
+
+def rotary_width(rope: Rope, x: Tensor) -> int:
+    return x.shape[-1] if rope.rotary_dim is None else rope.rotary_dim
+
+
+def check_rope(rope: Rope, name: str, x: Tensor) -> None:
+    cos, sin, width = rope.cos, rope.sin, rotary_width(rope, x)
+    check_float("rope.cos", cos)
+    if sin.dtype != cos.dtype:
+        raise TypeError(f"rope.sin has dtype {sin.dtype}; expected {cos.dtype}, like rope.cos")
+    if sin.shape != cos.shape:
+        raise ValueError(f"rope.sin has shape {list(sin.shape)}; expected {list(cos.shape)}, like rope.cos")
+    if not 2 <= cos.dim() <= 4:
+        raise ValueError(f"rope.cos has shape {list(cos.shape)}; expected [S, w], [B, S, w] or [B, S, H, w]")
+    if width % 2 or not 0 < width <= x.shape[-1]:
+        source = f"{name} has head size" if rope.rotary_dim is None else "rope.rotary_dim is"
+        raise ValueError(f"{source} {width}; expected an even width, from 2 to the head size {x.shape[-1]}")
+    *sizes, entries = table_axes(cos).shape
+    widths = [width // 2] if rope.rounding == "complex" else [width // 2, width]
+    if entries not in widths:
+        raise ValueError(f"rope.cos has width {entries}; expected {' or '.join(map(str, widths))}")
+    for axis, size, due in zip(("samples", "tokens", "heads"), sizes, (1, *x.shape)[-4:-1]):
+        if size != due and size != 1:
+            raise ValueError(f"rope.cos has {size} {axis}; expected {due}, like {name}, or 1")
+
+
+def _halves(x: Tensor, pairing: str) -> tuple[Tensor, Tensor]:
+    half = x.shape[-1] // 2
+    return (x[..., 0::2], x[..., 1::2]) if pairing == "adjacent" else (x[..., :half], x[..., half:])
+
+
+def rotate(x: Tensor, rope: Rope) -> Tensor:
+    """The reference, before the final rounding."""
+    width = rotary_width(rope, x)
+    a, b = _halves(x[..., :width], rope.pairing)
+    cos, sin = table_axes(rope.cos), table_axes(rope.sin)
+    if rope.rounding != "products":
+        wide = torch.promote_types(at_least_float32(cos).dtype, x.dtype)
+        a, b, cos, sin = (tensor.to(wide) for tensor in (a, b, cos, sin))
+    cos_a, cos_b = _halves(cos, rope.pairing) if cos.shape[-1] == width else (cos, cos)
+    sin_a, sin_b = _halves(sin, rope.pairing) if sin.shape[-1] == width else (sin, sin)
+    if rope.rounding == "complex":
+        pair = torch.view_as_real(torch.complex(a, b) * torch.complex(cos, sin)).unbind(-1)
+    elif rope.rounding == "addcmul":
+        pair = torch.addcmul(a * cos_a, -sin_a, b), torch.addcmul(b * cos_b, sin_b, a)
+    else:
+        pair = a * cos_a - b * sin_a, b * cos_b + a * sin_b
+    y = torch.stack(pair, -1 if rope.pairing == "adjacent" else -2).reshape(*x.shape[:-1], width)
+    return y if width == x.shape[-1] else torch.cat([y, x[..., width:].to(y.dtype)], -1)

@@ -1,0 +1,84 @@
+"""The one place that decides whether a device gets kernels or the PyTorch reference."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+
+import torch
+
+from ditfuse.runtime.launch import Launch
+
+_BACKENDS = ("auto", "triton", "torch")
+_OLDEST_GPU = (8, 0)  # The first with bf16.
+
+
+def _valid(name: str, source: str) -> str:
+    if name not in _BACKENDS:
+        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(_BACKENDS)}")
+    return name
+
+
+current_backend = ContextVar(
+    "ditfuse_backend", default=_valid(os.environ.get("DITFUSE_BACKEND") or "auto", "DITFUSE_BACKEND")
+)
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Choose how ops run in this thread or task. The default comes from `DITFUSE_BACKEND`.
+
+    `"auto"` picks by each tensor's device. `"torch"` always takes the reference. `"triton"` runs
+    the kernel, without a self-check, or raises with the reason; under `TRITON_INTERPRET=1` it works
+    on CPU tensors.
+    """
+    token = current_backend.set(_valid(name, "backend"))
+    try:
+        yield
+    finally:
+        current_backend.reset(token)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _triton_failure() -> str | None:
+    try:
+        from ditfuse.runtime import compiler
+
+        if not interpreting():
+            compiler.start()
+    except Exception as error:  # Triton has no error type for a broken installation.
+        reason = f"Triton cannot start ({type(error).__name__}: {error})"
+        warnings.warn(f"ditfuse runs its ops in PyTorch: {reason}", RuntimeWarning, stacklevel=2)
+        return reason
+    return None
+
+
+def obstacle(device: torch.device, mode: str) -> str | None:
+    """Why no kernel can run on `device` under the backend `mode`, if none can."""
+    if mode == "torch":
+        return "the backend is set to 'torch'"
+    if interpreting():
+        if device.type != "cpu" or mode != "triton":
+            return f"the tensors are on {device.type}, and Triton is set to interpret"
+    elif device.type != "cuda":
+        return f"the tensors are on {device.type}, and the kernels need a CUDA or ROCm GPU"
+    elif torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return "the GPU is older than compute capability 8.0"
+    return _triton_failure()
+
+
+def bind(launch: Launch, device: torch.device) -> Callable[[Sequence[int]], None]:
+    """A function that runs `launch` on `device`, given the present operands' addresses."""
+    if interpreting():
+        from ditfuse.runtime import interpreter
+
+        return interpreter.bind(launch, device)
+    from ditfuse.runtime import compiler
+
+    return compiler.bind(launch, device)

@@ -1,0 +1,110 @@
+"""Compiles and launches kernels. Only this file and `interpreter` touch Triton's internals.
+
+Triton's own launcher inspects every argument on every call and specialises on lengths. A `Launch`
+already says what to specialise on, so it is compiled directly and its arguments are packed once.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.compiler import ASTSource
+
+from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer
+
+Launcher = Callable[[Sequence[int]], None]
+
+TYPE_NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def start() -> None:
+    """Raises if Triton cannot drive a GPU here, as when there is no C compiler."""
+    triton.runtime.driver.active.get_current_target()
+
+
+def _variant(argument: object) -> Any:
+    """The argument without its run-time values."""
+    if isinstance(argument, tuple):
+        return tuple(map(_variant, argument))
+    if isinstance(argument, Integer):
+        return Integer(0, argument.bits, argument.multiple_of)
+    return float if isinstance(argument, float) else argument
+
+
+def variant(launch: Launch) -> tuple[Any, ...]:
+    """All that decides the machine code of a launch."""
+    return launch.kernel, launch.warps, _variant((*launch.operands, *launch.arguments))
+
+
+def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = None) -> Any:
+    """Compiles a variant for `target`, which needs no GPU, or for the current device."""
+    constants: dict[tuple[int, ...], object] = {}
+    attributes: dict[tuple[int, ...], list[list[object]]] = {}
+
+    def type_of(argument: object, path: tuple[int, ...]) -> object:
+        if isinstance(argument, tuple):
+            return tuple(type_of(item, (*path, place)) for place, item in enumerate(argument))
+        if isinstance(argument, Pointer):
+            name, multiple = "*" + TYPE_NAMES[argument.dtype], VECTOR_BYTES * argument.aligned
+        elif isinstance(argument, Integer):
+            name, multiple = f"i{argument.bits}", argument.multiple_of
+        elif argument is float:
+            return "fp32"
+        else:
+            constants[path] = argument
+            return "constexpr"
+        if multiple > 1:
+            attributes[path] = [["tt.divisibility", multiple]]
+        return name
+
+    types = (type_of(argument, (place,)) for place, argument in enumerate(arguments))
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
+    # Fusion would merge a multiply, its rounding and an add into one instruction.
+    return triton.compile(source, target, {"num_warps": warps, "enable_fp_fusion": False})
+
+
+@functools.lru_cache(maxsize=512)
+def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
+    with torch.cuda.device(device):
+        compiled = build(kernel, warps, arguments)
+        compiled[1, 1, 1]  # Indexing loads it onto the current device.
+    return compiled
+
+
+def _value(argument: object) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_value, argument))
+    return argument.value if isinstance(argument, Integer) else argument
+
+
+def bind(launch: Launch, device: torch.device) -> Launcher:
+    """A function that launches on the current stream, given the present operands' addresses."""
+    index = device.index
+    compiled = loaded_kernel(index, *variant(launch))
+    run, programs = compiled.run, launch.programs
+    header = (compiled.function, compiled.packed_metadata, None, None, None)
+    strides = [operand and _value(operand[1]) for operand in launch.operands]
+    arguments = _value(launch.arguments)
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def launcher(addresses: Sequence[int]) -> None:
+        address = iter(addresses)
+        operands = [steps and (next(address), steps) for steps in strides]
+        if current_device() == index:
+            run(programs, 1, 1, current_stream(index), *header, *operands, *arguments)
+        else:
+            with torch.cuda.device(index):
+                run(programs, 1, 1, current_stream(index), *header, *operands, *arguments)
+
+    return launcher

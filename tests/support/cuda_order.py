@@ -1,0 +1,175 @@
+"""A NumPy model of how eager PyTorch computes on CUDA, thread by thread (docs/numerics.md).
+
+Under `CudaArithmetic`, PyTorch on the CPU computes that way too. So the interpreter's results can
+be compared bit for bit, with the references and with whole stock models.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+f32 = np.float32
+
+
+def fma(a, b, c):
+    a, b, c = np.broadcast_arrays(*(np.asarray(v, f32).astype(np.float64) for v in (a, b, c)))
+    total = a * b + c
+    error = np.where(abs(a * b) > abs(c), (a * b - total) + c, (c - total) + a * b)
+    sticky = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(sticky, np.nextafter(total, np.copysign(np.inf, error)), total).astype(f32)
+
+
+def _thread_elements(x, threads, vector):
+    """For each step, the element that each thread takes, and which threads have one."""
+    for start in range(0, x.shape[1], threads * vector):
+        for element in range(vector):
+            columns = start + vector * np.arange(threads) + element
+            yield x[:, np.minimum(columns, x.shape[1] - 1)], columns < x.shape[1]
+
+
+def _tree(state, merge, group):
+    """Merges the lower and upper half of each group of threads until one is left, then groups."""
+    state = [v.reshape(len(v), -1, group) for v in state]
+    for _ in range(2):
+        while (half := state[0].shape[2] // 2) > 0:
+            state = merge([v[..., :half] for v in state], [v[..., half:] for v in state])
+        state = [v.reshape(len(v), 1, -1) for v in state]
+    return [v[:, 0] for v in state]
+
+
+def _add(lower, upper):
+    return [lower[0] + upper[0]]
+
+
+def _welford_merge(lower, upper):
+    (mean_b, q_b, n_b), (mean_a, q_a, n_a) = lower, upper
+    n = n_a + n_b
+    share_a, share_b, gap = n_a * (f32(1) / n), n_b * (f32(1) / n), mean_b - mean_a
+    mean, q = fma(mean_a, share_a, share_b * mean_b), fma(share_b, n_a * (gap * gap), q_a + q_b)
+    return [np.where(n > 0, mean, f32(0)), np.where(n > 0, q, f32(0)), n]
+
+
+def layer_norm_statistics(x, eps):
+    mean = q = n = np.zeros((len(x), 128), f32)
+    for value, present in _thread_elements(x, 128, 4):
+        gap = value - mean
+        new_mean = fma(gap, f32(1) / (n + 1), mean)
+        q = np.where(present, fma(gap, value - new_mean, q), q)
+        mean, n = np.where(present, new_mean, mean), n + present.astype(f32)
+    mean, q, _ = _tree([mean, q, n], _welford_merge, 32)
+    return mean, f32(1) / np.sqrt(q / f32(x.shape[1]) + f32(eps))
+
+
+def rms_norm_scale(x, eps):
+    q = np.zeros((len(x), 128), f32)
+    for value, present in _thread_elements(x, 128, 4):
+        q = np.where(present, fma(value, value, q), q)
+    return f32(1) / np.sqrt(_tree([q], _add, 32)[0] / f32(x.shape[1]) + f32(eps))
+
+
+def mean(x):
+    rows, width = x.shape
+    vector = 4 if width >= 128 else 1
+    wide, tall = (min(2 ** int(np.log2(n)), 512) for n in (width // vector, rows))
+    block_height = min(tall, 512 // min(wide, 32))
+    block_width = threads = min(wide, 512 // block_height)
+    if -(-width // block_width) >= min(16 * block_height, 256):
+        threads *= block_height
+    sums = np.zeros((4, rows, threads), f32)
+    for step, (value, present) in enumerate(_thread_elements(x, threads, vector)):
+        sums[step % 4] += np.where(present, value, f32(0))
+    (total,) = _tree([sums[0] + sums[1] + sums[2] + sums[3]], _add, block_width)
+    return total * (f32(rows) / f32(rows * width))
+
+
+def _horner(x, coefficients):
+    total = f32(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _gelu_values(x, approximate):
+    from ditfuse.kernels.functions import ERF_FAR, ERF_NEAR, TANH_NEAR
+
+    if approximate == "tanh":
+        z = f32(0.79788458) * fma(0.044715, x * x * x, x)
+        far = fma(f32(1) / (np.exp2(abs(z) * f32(2.88539)) + 1), -2, 1)
+        near, threshold = TANH_NEAR.value, f32(0.6)
+    else:
+        z = x * f32(0.70710678)
+        far = 1 - np.exp2(fma(_horner(abs(z), ERF_FAR.value), -abs(z), -abs(z)))
+        near, threshold = ERF_NEAR.value, f32(1.00296)
+    curve = np.where(abs(z) >= threshold, np.copysign(far, z), fma(_horner(z * z, near), z, z))
+    return f32(0.5) * x * (1 + curve)
+
+
+def _numpy(tensor):
+    return tensor.detach().float().resolve_neg().numpy()
+
+
+def _rows(tensor):
+    return _numpy(tensor).reshape(-1, tensor.shape[-1])
+
+
+def _like(values, tensor):
+    return torch.from_numpy(np.array(values, f32)).reshape(tensor.shape).to(tensor.dtype)
+
+
+def _native_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
+    centre, scale = layer_norm_statistics(_rows(x), eps)
+    y = scale * (_rows(x) - centre)
+    if weight is not None:
+        y = _numpy(weight) * y if bias is None else fma(_numpy(weight), y, _numpy(bias))
+    elif bias is not None:
+        y = y + _numpy(bias)
+    return _like(y, x), torch.from_numpy(centre), torch.from_numpy(scale)
+
+
+def _fused_rms_norm(x, shape, weight=None, eps=None):
+    scale = rms_norm_scale(_rows(x), np.finfo(f32).eps if eps is None else eps)
+    y = scale * _rows(x)
+    return _like(y if weight is None else _numpy(weight) * y, x), torch.from_numpy(scale)
+
+
+def _mean(x, *dims, keepdim=False, **others):
+    if dims != (-1,) or others or x.dtype != torch.float32:
+        return NotImplemented
+    return torch.from_numpy(mean(_rows(x))).reshape(*x.shape[:-1], *[1] * keepdim)
+
+
+def _multiply(x, y):
+    if not all(isinstance(z, torch.Tensor) and z.dtype == torch.complex64 for z in (x, y)):
+        return NotImplemented
+    a, b, c, s = map(_numpy, (x.real, x.imag, y.real, y.imag))
+    return torch.complex(*map(torch.from_numpy, (fma(a, c, -(b * s)), fma(a, s, b * c))))
+
+
+def _addcmul(x, a, b):
+    return torch.from_numpy(fma(_numpy(a), _numpy(b), _numpy(x)))
+
+
+_MODELS = {
+    torch.native_layer_norm: _native_layer_norm,
+    torch._fused_rms_norm: _fused_rms_norm,
+    F.layer_norm: lambda *args, **kwargs: _native_layer_norm(*args, **kwargs)[0],
+    F.rms_norm: lambda *args, **kwargs: _fused_rms_norm(*args, **kwargs)[0],
+    F.silu: lambda x, inplace=False: _like(_numpy(x) / (1 + np.exp(-_numpy(x))), x),
+    F.gelu: lambda x, approximate="none": _like(_gelu_values(_numpy(x), approximate), x),
+    torch.Tensor.mean: _mean,
+    torch.Tensor.mul: _multiply,
+    torch.addcmul: _addcmul,
+    torch.Tensor.addcmul_: lambda x, a, b: x.copy_(_addcmul(x, a, b)),
+}
+
+
+class CudaArithmetic(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        model, kwargs = _MODELS.get(function), kwargs or {}
+        if model and isinstance(args[0], torch.Tensor) and args[0].is_cpu and args[0].numel():
+            with np.errstate(all="ignore"):
+                result = model(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return function(*args, **kwargs)
