@@ -14,12 +14,15 @@ def activation_kernel(
     up: "tl.tuple | None",
     out: tl.tuple,
     extent: tl.tuple,
+    second_half: "tl.tensor | None",
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     tile = locate(extent, ROWS, COLUMNS, VECTOR)
+    if second_half is not None:
+        up = (gate[0] + second_half, gate[1])
     x = load(gate, tile)
     if up is not None:
         up = load(up, tile)

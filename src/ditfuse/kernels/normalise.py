@@ -39,7 +39,7 @@ def finish(
     y = x.to(tl.float32)
     if NORM.kind == "layer":
         y -= mean
-    y *= scale
+    centred, y = y, y * scale
     if NORM.rounding == "before_weight":
         if weight is None:
             y = y.to(x.dtype)
@@ -50,8 +50,8 @@ def finish(
         if bias is not None:
             y = add(y, bias)
     else:
-        if weight is not None and bias is not None and NORM.kind == "layer":
-            y = fma(weight, y, bias)
+        if bias is not None and NORM.kind == "layer":  # The last product is fused with the bias.
+            y = fma(scale, centred, bias) if weight is None else fma(weight, y, bias)
         else:
             if weight is not None:
                 y = multiply(y, weight)

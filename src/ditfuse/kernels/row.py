@@ -46,8 +46,10 @@ def _parameter(
         # A picked operand's last stride steps from one choice to the next.
         pointers = address(operand, tile) + choice * operand[1][len(tile[0]) + 1]
         values = tl.load(pointers, mask=tile[2] & known, other=float("nan"))
-    else:
+    elif FORM == "broadcast":
         values = load(operand, tile)
+    else:
+        values = tl.load(operand[0])
     if table is not None:
         values = add(values, load(table, tile))
     return values

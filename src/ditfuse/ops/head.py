@@ -16,6 +16,7 @@ from ditfuse.ops.row import NORM, RowCall
 from ditfuse.runtime import selfcheck
 from ditfuse.runtime.call import Plan, Probe, Result
 from ditfuse.runtime.launch import (
+    TILE_ELEMENTS,
     VECTOR_BYTES,
     Integer,
     Launch,
@@ -123,7 +124,8 @@ class HeadCall(NamedTuple):
         widest = max(_norm_width(x, norm) for x, norm in streams)
         in_parts = _norms_first if any(norm for _, norm in streams) else None
         heads = max(x.shape[-2] for x, _ in streams)
-        tile = head_tile(heads, size, q.element_size(), across_heads=widest > size)
+        tables_per_head = rope is not None and table_axes(rope.cos).shape[2] > 1
+        tile = head_tile(heads, size, q.element_size(), widest > size, tables_per_head)
         if tile.heads * tile.channels > WIDEST:
             return TOO_WIDE
         if widest > size != tile.channels:
@@ -157,14 +159,16 @@ class HeadCall(NamedTuple):
         return Plan(Launch(head_kernel, programs, tile.warps, operands, arguments), doubts, in_parts)
 
 
-def head_tile(heads: int, size: int, itemsize: int, across_heads: bool) -> HeadTile:
-    channels, vector = max(power_of_two(size), 4), VECTOR_BYTES // itemsize
-    if across_heads:
-        block = power_of_two(heads)
-        warps = 2 if block * channels <= 2048 and itemsize == 2 else 4
-        return HeadTile(max(1024 // (block * channels), 1), block, channels, 16 // warps, warps)
-    block = min(power_of_two(heads), max(1024 // channels, 1))
-    return HeadTile(max(1024 // (block * channels), 1), block, channels, vector, 2)
+def head_tile(heads: int, size: int, itemsize: int, across_heads: bool, crowded: bool) -> HeadTile:
+    """A `crowded` kernel holds a table entry for each element, and needs more threads."""
+    channels, block = max(power_of_two(size), 4), power_of_two(heads)
+    if not across_heads:
+        block = min(block, max(TILE_ELEMENTS // channels, 1))
+    elements = max(block * channels, TILE_ELEMENTS)
+    vector, warps = VECTOR_BYTES // itemsize, itemsize // 2
+    if elements > TILE_ELEMENTS:  # As in `reduction_tile`, the threads span 512 columns.
+        vector, warps = (4, 4) if crowded or elements * itemsize > 16384 or vector == 4 else (8, 2)
+    return HeadTile(elements // (block * channels), block, channels, vector, warps)
 
 
 def _norm_width(x: Tensor, norm: Norm | None) -> int:
@@ -211,4 +215,4 @@ def rotates_as_pytorch(device: torch.device, rounding: str) -> bool:
 
 
 APPLY_ROPE = Operator("apply_rope", HeadCall)
-QK_NORM_ROPE = Operator("qk_norm_rope", HeadCall)
+QK_NORM_ROPE = Operator("qk_norm_rope", HeadCall, results=2)

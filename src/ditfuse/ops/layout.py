@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from ditfuse.ops.checks import check_axes, check_broadcast, check_tensor
+from ditfuse.ops.checks import check_broadcast, check_tensor
 from ditfuse.ops.moves import CopyCall, ScatterCall, TriangleCall
 from ditfuse.runtime.call import Result
 from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.validation import check_out
 
 STRIDED_COPY = Operator("strided_copy", CopyCall)
+RELAYOUT = Operator("relayout", CopyCall)
 SLICE_SCATTER = Operator("slice_scatter", ScatterCall)
 TRIL = Operator("tril", TriangleCall)
 
@@ -24,28 +25,17 @@ def strided_copy(src: Tensor, out: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # The compiler can fuse a copy that it sees.
         check_out("out", out, Result(src.shape, src.dtype, ()))
         return out.copy_(src)
-    return STRIDED_COPY(CopyCall(src), (out,))[0]
+    return STRIDED_COPY((src, "", 0), (out,))[0]
 
 
 def tokens_to_heads(x: Tensor, heads: int, *, out: Tensor | None = None) -> Tensor:
     """Copies `[..., S, H * d]` to `[..., H, S, d]`. `x` may be a column slice of a projection."""
-    check_axes("x", x, 2)
-    if heads < 1 or x.shape[-1] % heads:
-        raise ValueError(f"heads is {heads}; expected a divisor of x's width {x.shape[-1]}")
-    by_head = x.view(*x.shape[:-1], heads, x.shape[-1] // heads).transpose(-3, -2)
-    return STRIDED_COPY(CopyCall(by_head), (out,))[0]
+    return RELAYOUT((x, "heads", heads), (out,))[0]
 
 
 def heads_to_tokens(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Copies `[..., H, S, d]` to `[..., S, H * d]`."""
-    check_axes("x", x, 3)
-    by_token = x.transpose(-3, -2)
-    if out is None:
-        return STRIDED_COPY(CopyCall(by_token), (None,))[0].flatten(-2)
-    check_tensor("out", out)
-    check_out("out", out, Result((*by_token.shape[:-2], x.shape[-3] * x.shape[-1]), x.dtype, ()))
-    STRIDED_COPY(CopyCall(by_token), (out.view(by_token.shape),))
-    return out
+    return RELAYOUT((x, "tokens", 0), (out,))[0]
 
 
 def slice_scatter(
@@ -67,7 +57,7 @@ def slice_scatter(
     _check_integers(dim, 0 if start is None else start, 0 if end is None else end, step)
     if src.dtype != input.dtype:
         src = src.to(input.dtype)
-    return SLICE_SCATTER(ScatterCall(input, src, dim, start, end, step), (out,))[0]
+    return SLICE_SCATTER((input, src, dim, start, end, step), (out,))[0]
 
 
 def tril(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
@@ -76,7 +66,7 @@ def tril(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tens
     Each output element is written once, and the zeroed part of `input` is not read.
     """
     _check_integers(diagonal)
-    return TRIL(TriangleCall(input, diagonal), (out,))[0]
+    return TRIL((input, diagonal), (out,))[0]
 
 
 def _check_integers(*values: object) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ditfuse.ops.checks import check_tensor, out_pair
 from ditfuse.ops.norm import Norm, to_fields
 from ditfuse.ops.row import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, RowCall
+from ditfuse.runtime.operator import Fields
 
 Parameter = Tensor | float | None
 _NUMBERS = (int, float)
@@ -32,11 +33,11 @@ def modulate(
     to its parameter first. `plus_one=False` multiplies by `scale` itself.
     """
     weight, bias, kind, eps, rounding = to_fields("norm", norm)
-    call = _call(
+    call = (
         x, None, None, scale, shift, None, scale_table, shift_table, index,
-        weight, bias, None, None, kind, eps, rounding, "", 0.0, "", True, plus_one, False,
+        weight, bias, None, None, kind, eps, rounding, "", 0.0, "", True, plus_one, False, "", None,
     )  # fmt: skip
-    return MODULATE(call, (out,))[0]
+    return MODULATE(_with_numbers(call), (out,))[0]
 
 
 def gated_residual(
@@ -57,11 +58,11 @@ def gated_residual(
     """
     check_tensor("update", update)
     weight, bias, kind, eps, rounding = to_fields("update_norm", update_norm)
-    call = _call(
+    call = (
         x, update, gate, None, None, gate_table, None, None, index,
-        None, None, weight, bias, "", 0.0, "", kind, eps, rounding, False, True, clip,
+        None, None, weight, bias, "", 0.0, "", kind, eps, rounding, False, True, clip, "", None,
     )  # fmt: skip
-    return GATED_RESIDUAL(call, (out,))[0]
+    return GATED_RESIDUAL(_with_numbers(call), (out,))[0]
 
 
 def residual_modulate(
@@ -88,18 +89,21 @@ def residual_modulate(
     check_tensor("update", update)
     weight, bias, kind, eps, rounding = to_fields("norm", norm)
     branch = to_fields("update_norm", update_norm)
-    call = _call(
+    call = (
         x, update, gate, scale, shift, gate_table, scale_table, shift_table, index,
-        weight, bias, *branch[:2], kind, eps, rounding, *branch[2:], True, plus_one, clip,
+        weight, bias, *branch[:2], kind, eps, rounding, *branch[2:], True, plus_one, clip, "", None,
     )  # fmt: skip
-    residual, modulated = RESIDUAL_MODULATE(call, out_pair(out))
+    residual, modulated = RESIDUAL_MODULATE(_with_numbers(call), out_pair(out))
     return residual, modulated
 
 
-def _call(*fields: Any) -> RowCall:
-    """The call, with each Python number as an fp32 tensor so that no value is compiled in."""
+def _with_numbers(fields: Fields) -> Fields:
+    """A `RowCall`'s fields, with each Python number as a tensor so that no value is compiled in."""
+    gate, scale, shift = fields[2:5]
+    if not (isinstance(gate, _NUMBERS) or isinstance(scale, _NUMBERS) or isinstance(shift, _NUMBERS)):
+        return fields
     call = RowCall(*fields)
-    for name, value in (("gate", fields[2]), ("scale", fields[3]), ("shift", fields[4])):
+    for name, value in (("gate", gate), ("scale", scale), ("shift", shift)):
         if isinstance(value, _NUMBERS):
             check_tensor("x", call.x)
             if name == "scale" and call.plus_one:  # Python adds in double precision.

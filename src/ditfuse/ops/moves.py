@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ditfuse.ops.checks import check_axes
 from ditfuse.runtime.call import Plan, Result
 from ditfuse.runtime.launch import (
     Integer,
@@ -25,18 +26,39 @@ _NARROW = 64  # A shorter last axis is merged with the one before it, where stri
 
 class CopyCall(NamedTuple):
     src: Tensor
+    to: str = ""  # "heads" or "tokens", for the axis that goes first.
+    heads: int = 0
 
     def labels(self) -> Sequence[str]:
-        return ("src",)
+        return ("x" if self.to else "src",)
+
+    def _view(self) -> Tensor:
+        """The source in the order of the output."""
+        x = self.src
+        if self.to == "heads":
+            check_axes("x", x, 2)
+            if self.heads < 1 or x.shape[-1] % self.heads:
+                raise ValueError(f"heads is {self.heads}; expected a divisor of x's width {x.shape[-1]}")
+            x = x.view(*x.shape[:-1], self.heads, x.shape[-1] // self.heads)
+        if self.to:
+            check_axes("x", x, 3)
+            x = x.transpose(-3, -2)
+        return x
 
     def check(self) -> list[Result]:
-        return [Result(self.src.shape, self.src.dtype, ("src",))]
+        shape = self._view().shape
+        merged = (*shape[:-2], shape[-2] * shape[-1]) if self.to == "tokens" else shape
+        return [Result(merged, self.src.dtype, ("src",))]
 
     def reference(self) -> list[Tensor]:
-        return [self.src]
+        if not self.to:
+            return [self.src]
+        y = self._view().clone(memory_format=torch.contiguous_format)
+        return [y.flatten(-2) if self.to == "tokens" else y]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
-        return _Move(self.src, None, outs[0]).plan()
+        source = self._view()
+        return _Move(source, None, outs[0].view(source.shape)).plan()
 
 
 class ScatterCall(NamedTuple):

@@ -14,7 +14,7 @@ _DIFFUSERS_NORMS = {"RMSNorm": ("rms", "before_weight"), "FP32LayerNorm": ("laye
 _TORCH_NORMS = {nn.LayerNorm: ("layer", "output"), nn.RMSNorm: ("rms", "output")}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Norm:
     """A normalisation over the last axis, with fp32 statistics.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ditfuse.ops.norm import Norm
 from ditfuse.runtime import choice, selfcheck
 from ditfuse.runtime.call import Probe
-from ditfuse.runtime.launch import VECTOR_BYTES, Launch, Rows, Tile, ceil_div, operand, power_of_two
+from ditfuse.runtime.launch import TILE_ELEMENTS, VECTOR_BYTES, Launch, Rows, Tile, ceil_div, operand, power_of_two
 
 WIDEST = 16384
 """A row stays in registers between its statistics and its output."""
@@ -83,11 +83,16 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int) -> PlannedNorm:
     return PlannedNorm(NormStage(norm.kind, norm.rounding, width, tree), numbers, (doubt,))
 
 
-def reduction_tile(stage: NormStage, itemsize: int) -> Tile:
-    """Whole rows, spread so that each of PyTorch's lanes stays within one of our threads."""
+def reduction_tile(stage: NormStage, itemsize: int, crowded: bool = False) -> Tile:
+    """Whole rows, spread so that each of PyTorch's lanes stays within one of our threads.
+
+    A `crowded` kernel has many operands to hold, and gives that up for more threads.
+    """
     columns = max(power_of_two(stage.width), 4)
     if columns <= 512:
-        return Tile(2048 // columns, columns, VECTOR_BYTES // itemsize, 4)
+        return Tile(TILE_ELEMENTS // columns, columns, VECTOR_BYTES // itemsize, 4)
+    if crowded and columns >= 4096 and not stage.tree:
+        return Tile(1, columns, VECTOR_BYTES // itemsize, 4)
     period = stage.tree.lanes * stage.tree.vector if stage.tree else 512
     warps = 2 if columns <= 4096 and itemsize == 2 else 4
     return Tile(1, columns, min(max(period // (32 * warps), 1), VECTOR_BYTES // itemsize), warps)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ditfuse.ops.checks import at_least_float32, check_choice, check_float, check_tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Rope:
     """Turns each pair of channels (a, b) into (a·cos - b·sin, b·cos + a·sin).
 

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from ditfuse.ops.checks import check_tensor, out_pair
-from ditfuse.ops.head import APPLY_ROPE, QK_NORM_ROPE, HeadCall
+from ditfuse.ops.head import APPLY_ROPE, QK_NORM_ROPE
 from ditfuse.ops.norm import Norm, to_fields
 from ditfuse.ops.rope import Rope
+from ditfuse.runtime.operator import Fields
 
 
 def apply_rope(x: Tensor, rope: Rope, *, norm: Norm | None = None, out: Tensor | None = None) -> Tensor:
@@ -41,13 +42,17 @@ def qk_norm_rope(
 
 def _call(
     q: Tensor, k: Tensor | None, rope: Rope | None, name: str, q_norm: Norm | None, k_norm: Norm | None
-) -> HeadCall:
-    for_q, for_k = to_fields(name, q_norm), to_fields("k_norm", k_norm)
-    if rope is None:
-        return HeadCall(q, k, None, None, *for_q[:2], *for_k[:2], "", None, "", *for_q[2:], *for_k[2:])
-    if not isinstance(rope, Rope):
+) -> Fields:
+    """The fields of a `HeadCall`."""
+    q_weight, q_bias, q_kind, q_eps, q_rounding = to_fields(name, q_norm)
+    k_weight, k_bias, k_kind, k_eps, k_rounding = to_fields("k_norm", k_norm)
+    cos, sin, pairing, rotary_dim, rounding = None, None, "", None, ""
+    if isinstance(rope, Rope):
+        cos, sin = rope.cos, rope.sin
+        pairing, rotary_dim, rounding = rope.pairing, rope.rotary_dim, rope.rounding
+    elif rope is not None:
         raise TypeError(f"rope is a {type(rope).__name__}; expected a Rope")
-    return HeadCall(
-        q, k, rope.cos, rope.sin, *for_q[:2], *for_k[:2],
-        rope.pairing, rope.rotary_dim, rope.rounding, *for_q[2:], *for_k[2:],
+    return (
+        q, k, cos, sin, q_weight, q_bias, k_weight, k_bias, pairing, rotary_dim, rounding,
+        q_kind, q_eps, q_rounding, k_kind, k_eps, k_rounding, None,
     )  # fmt: skip

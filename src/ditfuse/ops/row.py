@@ -158,7 +158,8 @@ class RowCall(NamedTuple):
         stages = [stage for stage in (norm.stage, update_norm.stage) if stage]
         if stages and width > WIDEST:
             return TOO_WIDE
-        tile = reduction_tile(stages[0], x.element_size()) if stages else streaming_tile(width, x.element_size())
+        itemsize, crowded = x.element_size(), self.scale_table is not None
+        tile = reduction_tile(stages[0], itemsize, crowded) if stages else streaming_tile(width, itemsize)
 
         residual_out = None if self.update is None else outs[0]
         tensors = dict(zip(self._fields[:13], self[:13]))
@@ -228,4 +229,4 @@ def _around_norms(call: RowCall, outs: Sequence[Tensor]) -> None:
 NORM = Operator("norm", RowCall)
 MODULATE = Operator("modulate", RowCall)
 GATED_RESIDUAL = Operator("gated_residual", RowCall)
-RESIDUAL_MODULATE = Operator("residual_modulate", RowCall)
+RESIDUAL_MODULATE = Operator("residual_modulate", RowCall, results=2)

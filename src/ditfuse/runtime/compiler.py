@@ -92,19 +92,22 @@ def bind(launch: Launch, device: torch.device) -> Launcher:
     """A function that launches on the current stream, given the present operands' addresses."""
     index = device.index
     compiled = loaded_kernel(index, *variant(launch))
-    run, programs = compiled.run, launch.programs
-    header = (compiled.function, compiled.packed_metadata, None, None, None)
-    strides = [operand and _value(operand[1]) for operand in launch.operands]
-    arguments = _value(launch.arguments)
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    run, current_stream = compiled.run, torch._C._cuda_getCurrentRawStream
+    current_device = torch._C._cuda_getDevice
+    # The grid, the stream, the kernel, and no launch metadata or hooks.
+    header = [launch.programs, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None]
+    template = [*header, *[None] * len(launch.operands), *_value(launch.arguments)]
+    slots = [(len(header) + i, _value(item[1])) for i, item in enumerate(launch.operands) if item]
 
     def launcher(addresses: Sequence[int]) -> None:
-        address = iter(addresses)
-        operands = [steps and (next(address), steps) for steps in strides]
+        arguments = template.copy()
+        arguments[3] = current_stream(index)
+        for (slot, strides), address in zip(slots, addresses):
+            arguments[slot] = (address, strides)
         if current_device() == index:
-            run(programs, 1, 1, current_stream(index), *header, *operands, *arguments)
+            run(*arguments)
         else:
             with torch.cuda.device(index):
-                run(programs, 1, 1, current_stream(index), *header, *operands, *arguments)
+                run(*arguments)
 
     return launcher

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 VECTOR_BYTES = 16
+TILE_ELEMENTS = 1024
 _LEADING_AXES = 3  # Fewer are padded to this, so that a batch of one needs no kernel of its own.
 _INT32_LIMIT = 2**31 - 2**16  # Leaves room for the overhang of the last tile.
 
@@ -130,8 +131,12 @@ class Rows:
         return Integer(self.count, bits), axes, vectored(self.width, tile.vector, bits), blocks
 
 
-def streaming_tile(width: int, itemsize: int, vectors_per_thread: int = 2) -> Tile:
-    """The tile for work without a reduction."""
-    warps, vector = 4, VECTOR_BYTES // itemsize
-    columns = min(max(power_of_two(width), vector), 32 * warps * vector)
-    return Tile(32 * warps * vector * vectors_per_thread // columns, columns, vector, warps)
+def streaming_tile(width: int, itemsize: int) -> Tile:
+    """The tile for work without a reduction.
+
+    Finding a row costs a thread as much as moving several vectors, so one warp takes a wide row.
+    """
+    vector = VECTOR_BYTES // itemsize
+    columns = min(max(power_of_two(width), vector), TILE_ELEMENTS)
+    warps = min(max(itemsize // 2, 1), 4) if columns == TILE_ELEMENTS else min(2 * itemsize, 4)
+    return Tile(TILE_ELEMENTS // columns, columns, vector, warps)

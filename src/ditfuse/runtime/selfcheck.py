@@ -36,14 +36,15 @@ def sample(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> T
 
 
 def kernel_matches(call: Call) -> bool:
-    """Whether the kernel has the reference's bits for a call whose one result is like its input."""
-    out = torch.empty_like(call[0])
+    """Whether the kernel has the reference's bits for a call with one result."""
+    (expected,) = call.reference()
+    out = expected.new_empty(expected.shape)
     plan = call.plan([out])
     if isinstance(plan, str) or plan.launch is None:
         return False
     tensors = [field for field in (*call, out) if isinstance(field, Tensor)]
     choice.bind(plan.launch, out.device)([tensor.data_ptr() for tensor in tensors])
-    return same_bits(out, call.reference()[0])
+    return same_bits(out, expected)
 
 
 def passes(probe: Probe, device: torch.device) -> bool:

@@ -41,6 +41,8 @@ def check_out(label: str, out: Tensor, result: Result) -> None:
 
 def check_memory(call: Call, outs: Sequence[Tensor | None], results: Sequence[Result]) -> None:
     """An output may coincide with certain inputs, and must be apart from everything else."""
+    if hasattr(call, "unpacked"):  # The halves of a packed input count separately.
+        call = call.unpacked()
     others = [(label, tensor) for label, tensor in zip(call.labels(), call) if tensor is not None]
     for place, (out, result) in enumerate(zip(outs, results)):
         if out is None:

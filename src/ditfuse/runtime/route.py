@@ -1,0 +1,76 @@
+"""How the calls of one signature run. All that shapes, strides and dtypes decide is decided once."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ditfuse.runtime import choice, overlap, selfcheck
+from ditfuse.runtime.call import Call, Result
+from ditfuse.runtime.validation import check_call, check_memory
+
+Outs = Sequence[Tensor | None]
+
+_MOST_PLACEMENTS = 64
+
+
+class Route:
+    """One of three ways: `launch` a kernel, or for a `reason` run `in_parts` or else the reference."""
+
+    def __init__(self, call: Call, outs: Outs, mode: str, exact: bool) -> None:
+        self._type = type(call)
+        self._results = check_call(call, outs)
+        first = call[0]
+        self.allocators = [_allocator(first, result) for result in self._results]
+        self.inputs = sum(isinstance(field, Tensor) for field in call)
+        self.complex = first.is_complex()
+
+        # For each given output and each tensor before it, the address gaps at which they could meet.
+        spans = [overlap.span(t) for t in (*call, *outs) if isinstance(t, Tensor) and not t.is_meta]
+        self.neighbours = [
+            (i, j, -spans[j], spans[i]) for i in range(self.inputs, len(spans)) for j in range(i)
+        ]
+        self._safe_placements: set[tuple[int | None, ...]] = set()
+        if self.neighbours:
+            check_memory(call, outs, self._results)
+
+        self.launch: Callable[[Sequence[int]], None] | None = None
+        self.in_parts: Callable[[Call, Sequence[Tensor]], None] | None = None
+        self.reason = choice.obstacle(first.device, mode) or self._choose(call, outs, exact)
+
+    def outputs(self, first: Tensor, outs: Outs) -> list[Tensor]:
+        return [make(first) if out is None else out for make, out in zip(self.allocators, outs)]
+
+    def _choose(self, call: Call, outs: Outs, exact: bool) -> str:
+        device, results = call[0].device, self.outputs(call[0], outs)
+        if all(result.numel() == 0 for result in results):
+            self.launch = lambda addresses: None
+            return ""
+        plan = call.plan(results)
+        if isinstance(plan, str):
+            return plan
+        failure = selfcheck.first_failure(plan.doubts, device) if exact or not plan.launch else None
+        if plan.launch and not failure:
+            self.launch = choice.bind(plan.launch, device)
+        self.in_parts = plan.in_parts
+        return failure or ""
+
+    def check_addresses(self, fields: tuple[object, ...], outs: Outs, addresses: list[int]) -> None:
+        """Raises if an output overlaps another tensor. Each placement is examined only once."""
+        gaps = [
+            gap if low < (gap := addresses[j] - addresses[i]) < high else None
+            for i, j, low, high in self.neighbours
+        ]
+        if tuple(gaps) not in self._safe_placements:
+            check_memory(self._type(*fields), outs, self._results)
+            if len(self._safe_placements) >= _MOST_PLACEMENTS:
+                self._safe_placements.clear()
+            self._safe_placements.add(tuple(gaps))
+
+
+def _allocator(first: Tensor, result: Result) -> Callable[[Tensor], Tensor]:
+    """Makes a contiguous result, given the call's first tensor."""
+    if first.is_contiguous() and (first.shape, first.dtype) == (tuple(result.shape), result.dtype):
+        return torch.empty_like  # The cheapest way.
+    return functools.partial(Tensor.new_empty, size=tuple(result.shape), dtype=result.dtype)
