@@ -38,5 +38,6 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _clean_slate():
     torch.manual_seed(0)
+    torch.cuda.empty_cache()  # Parallel workers share the GPU.

@@ -17,8 +17,9 @@ CASES = [
     OpCase(
         "strided copy of a column slice, 4608 × 3072",
         lambda: [noise(4608, 3 * 3072)[:, 3072:6144]],
-        lambda x: strided_copy(x, x.new_empty(4608, 3072)),
+        strided_copy,
         lambda x: x.contiguous(),
+        keywords=lambda x: {"src": x, "out": x.new_empty(x.shape)},
     ),
     OpCase(
         "tril, 8192²",

@@ -23,7 +23,7 @@ def eager_both(x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, shift: Tensor)
     return [x, eager_modulate(x, scale, shift)]
 
 
-def eager_wan(x: Tensor, scale: Tensor, shift: Tensor, table: Tensor) -> Tensor:
+def eager_wan(x: Tensor, scale: Tensor, shift: Tensor, *table: Tensor) -> Tensor:
     return eager_modulate(x.float(), table[0] + scale, table[1] + shift).to(x.dtype)
 
 
@@ -35,9 +35,9 @@ def eager_z_image(x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Ten
     return [x, norm(x) * (1 + scale)]
 
 
-def z_image(x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Tensor) -> object:
+def z_image_keywords(x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Tensor) -> dict[str, object]:
     norm = Norm("rms", 1e-5, weight, rounding="before_weight")
-    return residual_modulate(x, y, gate, scale, norm=norm, update_norm=norm)
+    return {"x": x, "update": y, "gate": gate, "scale": scale, "norm": norm, "update_norm": norm}
 
 
 def norm_and_modulate(tokens: int, width: int) -> OpCase:
@@ -65,8 +65,8 @@ CASES = [
     ),
     OpCase(
         "fp32 LayerNorm + per-token modulate, 27280 × 3072",
-        lambda: [*inputs(27280, 3072, 3, 0), noise(2, 3072, dtype=torch.float32)],
-        lambda x, s, b, t: modulate(x, s, b, norm=LAYER_FP32, scale_table=t[0], shift_table=t[1]),
+        lambda: [*inputs(27280, 3072, 3, 0), *noise(2, 3072, dtype=torch.float32)],
+        lambda x, s, b, t, u: modulate(x, s, b, norm=LAYER_FP32, scale_table=t, shift_table=u),
         eager_wan,
     ),
     OpCase(
@@ -78,8 +78,9 @@ CASES = [
     OpCase(
         "RMSNorm + residual + RMSNorm + modulate, 4224 × 3840",
         lambda: [*inputs(4224, 3840, 2, 2), noise(3840)],
-        z_image,
+        residual_modulate,
         eager_z_image,
+        keywords=z_image_keywords,
     ),
     OpCase(
         "modulate, 4608 × 3072",

@@ -42,9 +42,9 @@ def eager_ltx(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([torch.addcmul(a * cos, -sin, b), torch.addcmul(b * cos, sin, a)], -1).to(x.dtype)
 
 
-def ours(q: Tensor, k: Tensor, wq: Tensor, wk: Tensor, rope: Rope, rounding: str = "output") -> object:
+def keywords(q: Tensor, k: Tensor, wq: Tensor, wk: Tensor, rope: Rope, rounding: str = "output") -> dict[str, object]:
     q_norm, k_norm = Norm("rms", 1e-6, wq, None, rounding), Norm("rms", 1e-6, wk, None, rounding)
-    return qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope)
+    return {"q": q, "k": k, "q_norm": q_norm, "k_norm": k_norm, "rope": rope}
 
 
 def matrices(cos: Tensor, sin: Tensor) -> Tensor:
@@ -56,41 +56,47 @@ CASES = [
     OpCase(
         "QK-norm + RoPE, 4608 × 24 × 128",
         lambda: qk(4608, 24, 128) + tables(4608, 64),
-        lambda *t: ours(*t[:4], Rope(*t[4:])),
+        qk_norm_rope,
         eager_flux,
         sglang("flux2_strided_qknorm_rope", lambda *t: (*t[:4], torch.cat([t[4][:, ::2], t[5][:, ::2]], -1), 1e-6))
         | {"comfy-kitchen": Peer("comfy_kitchen:rms_rope", lambda *t: (*t[:2], matrices(*t[4:]), *t[2:4]))},
+        keywords=lambda *t: keywords(*t[:4], Rope(*t[4:])),
     ),
     OpCase(
         "QK-norm + complex RoPE, 4224 × 30 × 128",
         lambda: [*qk(4224, 30, 128), torch.complex(*tables(4224, 64, repeat=1))],
-        lambda *t: ours(*t[:4], Rope.from_complex(t[4]), "before_weight"),
+        qk_norm_rope,
         lambda q, k, wq, wk, freqs: [eager_qwen(q, wq, freqs), eager_qwen(k, wk, freqs)],
+        keywords=lambda *t: keywords(*t[:4], Rope.from_complex(t[4]), "before_weight"),
     ),
     OpCase(
         "QK-norm across heads + RoPE, 32760 × 12 × 128",
         lambda: qk(32760, 12, 1536) + tables(32760, 64),
-        lambda *t: ours(*t[:4], Rope(*t[4:])),
+        qk_norm_rope,
         eager_flux,
+        keywords=lambda *t: keywords(*t[:4], Rope(*t[4:])),
     ),
     OpCase(
         "QK-norm across heads + RoPE, 32760 × 40 × 128",
         lambda: qk(32760, 40, 5120) + tables(32760, 64),
-        lambda *t: ours(*t[:4], Rope(*t[4:])),
+        qk_norm_rope,
         eager_flux,
+        keywords=lambda *t: keywords(*t[:4], Rope(*t[4:])),
     ),
     OpCase(
         "QK-norm across heads + half RoPE per head, 6144 × 32 × 128",
         lambda: qk(6144, 32, 4096) + tables(1, 6144, 32, 64, repeat=1),
-        lambda *t: ours(*t[:4], Rope(*t[4:], "half", rounding="addcmul")),
+        qk_norm_rope,
         lambda q, k, wq, wk, *rope: [eager_ltx(q, wq, *rope), eager_ltx(k, wk, *rope)],
+        keywords=lambda *t: keywords(*t[:4], Rope(*t[4:], "half", rounding="addcmul")),
     ),
     OpCase(
         "RoPE, 4608 × 24 × 128",
         lambda: [noise(1, 4608, 24, 128), *tables(4608, 64)],
-        lambda x, cos, sin: apply_rope(x, Rope(cos, sin)),
+        apply_rope,
         turn,
         sglang("apply_rotary_embedding", lambda x, *rope: (x, *(t[:, ::2].contiguous() for t in rope)))
         | {"comfy-kitchen": Peer("comfy_kitchen:apply_rope1", lambda x, *rope: (x, matrices(*rope)))},
+        keywords=lambda x, cos, sin: {"x": x, "rope": Rope(cos, sin)},
     ),
 ]

@@ -1,5 +1,6 @@
 """One op at one shape, beside a plain copy, eager PyTorch, `torch.compile` and the peers."""
 
+import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -37,26 +38,35 @@ class OpCase:
     ours: Callable[..., object]
     eager: Callable[..., object]
     peers: dict[str, Peer] = field(default_factory=dict)
+    keywords: Callable[..., dict[str, Any]] | None = None
+    """Our op's arguments, made from the inputs outside the timing, as the peers' are."""
     share_read: float = 1.0  # Of the inputs' bytes; the rest is discarded unread.
 
     def bytes_moved(self, inputs: Sequence[Tensor]) -> int:
         written = sum(tensor.nbytes for tensor in tree_leaves(self.eager(*inputs)))
         return int(sum(tensor.nbytes for tensor in inputs) * self.share_read) + written
 
+    def bind(self, *inputs: Tensor) -> timing.Thunk:
+        if self.keywords is None:
+            return functools.partial(self.ours, *inputs)
+        return functools.partial(self.ours, **self.keywords(*inputs))
+
     def contenders(self) -> dict[str, Callable[..., timing.Thunk]]:
         """For each, a function from inputs to the call that is timed."""
         compiled = torch.compile(self.eager, dynamic=False)
-        found = {
-            name: functools.partial(functools.partial, function)
-            for name, function in (("ditfuse", self.ours), ("eager", self.eager), ("compile", compiled))
-        }
+        found: dict[str, Callable[..., timing.Thunk]] = {"ditfuse": self.bind}
+        for name, function in (("eager", self.eager), ("compile", compiled)):
+            found[name] = functools.partial(functools.partial, function)
         return found | {name: functools.partial(_bind, peer) for name, peer in self.peers.items()}
 
-    def warm_up(self) -> None:
-        """Fills the compilers' caches on disk."""
+    def first_calls(self, names: list[str]) -> dict[str, float]:
+        """Times nothing, but fills the compilers' caches on disk for `run`."""
+        torch.compiler.reset()
         inputs = self.inputs()
-        self.ours(*inputs)
-        torch.compile(self.eager, dynamic=False)(*inputs)
+        for bind in self.contenders().values():
+            with contextlib.suppress(Exception):  # `run` reports it.
+                bind(*inputs)()
+        return {}
 
     def run(self) -> dict[str, Any]:
         torch.compiler.reset()
@@ -64,16 +74,15 @@ class OpCase:
         moved = self.bytes_moved(sets[0])
         sets += [self.inputs() for _ in range(timing.rotations(moved) - 1)]
         expected = tree_leaves(self.eager(*sets[0]))
-        small = noise(8)
         record: dict[str, Any] = {
             "kind": "op",
             "megabytes": moved / 1e6,
             "copy_us": timing.copy_time(moved),
-            "add_host_us": timing.host_time(functools.partial(torch.add, small, small)),
-            "extra_bytes": _extra_memory(functools.partial(self.ours, *sets[0])),
+            "extra_bytes": _extra_memory(self.bind(*sets[0])),
             "contenders": {},
             "absent": {},
         }
+        timed = {"add": functools.partial(torch.add, *noise(2, 8))}
         for name, bind in self.contenders().items():
             try:
                 thunks = [bind(*inputs) for inputs in sets]
@@ -81,13 +90,16 @@ class OpCase:
                 record["contenders"][name] = {
                     "same_bits": all(_equal(a, b) for a, b in zip(results, expected)),
                     "device_us": timing.device_time(thunks),
-                    "host_us": timing.host_time(thunks[0]),
                 }
+                timed[name] = thunks[0]
             except Exception as error:
                 if name not in self.peers:
                     raise
                 record["absent"][name] = f"{type(error).__name__}: {str(error)[:80]}"
-        return record
+        host = timing.host_times(timed)
+        for name, contender in record["contenders"].items():
+            contender["host_us"] = host[name]
+        return record | {"add_host_us": host["add"]}
 
 
 def _bind(peer: Peer, *inputs: Tensor) -> timing.Thunk:

@@ -49,16 +49,22 @@ def rotations(moved: int) -> int:
     return min(max(int(ROTATION_BYTES // moved) + 1, 2), 48)
 
 
-def host_time(thunk: Thunk, calls: int = 30) -> float:
-    """µs that a call keeps the host busy. Batches are too short to fill the launch queue."""
-    times = []
-    for _ in range(7):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            thunk()
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times)
+def host_times(thunks: dict[str, Thunk], calls: int = 20) -> dict[str, float]:
+    """µs that each call keeps the host busy: the best of interleaved batches, as hosts are noisy.
+
+    A batch is too short to fill the launch queue.
+    """
+    best = dict.fromkeys(thunks, float("inf"))
+    for _ in range(9):
+        for name, thunk in thunks.items():
+            torch.cuda.synchronize()
+            for _ in range(3):
+                thunk()
+            start = time.perf_counter()
+            for _ in range(calls):
+                thunk()
+            best[name] = min(best[name], (time.perf_counter() - start) * 1e6 / calls)
+    return best
 
 
 def wall_time(thunk: Thunk) -> float:

@@ -9,8 +9,9 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.normalization import layer_norm, rms_norm
 from ditfuse.ops.reduction import WIDEST
 from ditfuse.runtime.choice import backend
+from ditfuse.runtime.tally import counting
 from tests.support import tensors
-from tests.support.bits import assert_agree, assert_same_bits, counting, on_kernel
+from tests.support.bits import assert_agree, assert_same_bits, on_kernel
 from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import Tally, current_tally
+from ditfuse.runtime.tally import counting
 from tests.support.cuda_order import CudaArithmetic
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,16 +33,6 @@ def assert_same_bits(actual, expected):
 def as_on_gpu():
     """PyTorch with CUDA's arithmetic: the real thing, or without a GPU the model of it."""
     return contextlib.nullcontext() if torch.cuda.is_available() else CudaArithmetic()
-
-
-@contextlib.contextmanager
-def counting(exact=True):
-    tally = Tally(exact)
-    token = current_tally.set(tally)
-    try:
-        yield tally
-    finally:
-        current_tally.reset(token)
 
 
 def on_kernel(function):

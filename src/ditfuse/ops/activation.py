@@ -10,7 +10,14 @@ from torch import Tensor
 from ditfuse.ops import checks
 from ditfuse.runtime import selfcheck
 from ditfuse.runtime.call import Plan, Probe, Result
-from ditfuse.runtime.launch import Launch, Rows, broadcast_strides, operand, streaming_tile, vectored
+from ditfuse.runtime.launch import (
+    Launch,
+    Rows,
+    broadcast_strides,
+    operand,
+    streaming_tile,
+    vectored,
+)
 from ditfuse.runtime.operator import Operator
 
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}

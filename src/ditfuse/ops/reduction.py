@@ -10,7 +10,16 @@ from torch import Tensor
 from ditfuse.ops.norm import Norm
 from ditfuse.runtime import choice, selfcheck
 from ditfuse.runtime.call import Probe
-from ditfuse.runtime.launch import TILE_ELEMENTS, VECTOR_BYTES, Launch, Rows, Tile, ceil_div, operand, power_of_two
+from ditfuse.runtime.launch import (
+    TILE_ELEMENTS,
+    VECTOR_BYTES,
+    Launch,
+    Rows,
+    Tile,
+    ceil_div,
+    operand,
+    power_of_two,
+)
 
 WIDEST = 16384
 """A row stays in registers between its statistics and its output."""

@@ -71,7 +71,8 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
     types = (type_of(argument, (place,)) for place, argument in enumerate(arguments))
     source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
     # Fusion would merge a multiply, its rounding and an add into one instruction.
-    return triton.compile(source, target, {"num_warps": warps, "enable_fp_fusion": False})
+    options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    return triton.compile(source, target, options)
 
 
 @functools.lru_cache(maxsize=512)

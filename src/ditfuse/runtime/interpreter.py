@@ -4,6 +4,7 @@ Left alone, the interpreter truncates to bf16, does bf16 arithmetic on the raw b
 `fma` and has no math library. Its `exp`, `exp2` and `rsqrt` remain the CPU's.
 """
 
+import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,8 +71,10 @@ def _correct_arithmetic() -> None:
     libdevice.fast_dividef = lambda a, b: a / b
 
 
-def _skip_repeated_set_up() -> None:
-    """Each nested call would redirect all of `tl` again, which takes most of the run time."""
+def _skip_wasted_work() -> None:
+    """Most of the time would go to unused overflow checks, and to redirecting `tl` in each call."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     redirect = interpreter._patch_lang
     call = interpreter.InterpretedFunction.__call__
     redirected: set[object] = set()
@@ -88,7 +91,7 @@ def _skip_repeated_set_up() -> None:
 
 
 _correct_arithmetic()
-_skip_repeated_set_up()
+_skip_wasted_work()
 
 
 def _scalar(value: float, dtype: str, type_name: str) -> Any:

@@ -121,7 +121,7 @@ class Operator:
 
 def _differentiable(fields: Fields) -> bool:
     for field in fields:  # noqa: SIM110  # A generator would take twice as long.
-        if field is not None and getattr(field, "requires_grad", False):
+        if field is not None and isinstance(field, Tensor) and field.requires_grad:
             return True
     return False
 

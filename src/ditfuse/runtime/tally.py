@@ -1,6 +1,8 @@
 """Counts what ran as a kernel, and what did not and why."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -15,6 +17,16 @@ class Tally:
 
 
 current_tally: ContextVar[Tally | None] = ContextVar("ditfuse_tally", default=None)
+
+
+@contextlib.contextmanager
+def counting(tally: Tally | None = None) -> Iterator[Tally]:
+    tally = tally or Tally()
+    token = current_tally.set(tally)
+    try:
+        yield tally
+    finally:
+        current_tally.reset(token)
 
 
 def note_fallback(reason: str) -> None:

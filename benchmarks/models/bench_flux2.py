@@ -1,0 +1,11 @@
+import dataclasses
+
+from benchmarks.support.step_case import StepCase
+from ditfuse.cli.samples import SAMPLES
+from ditfuse.models.flux2 import FAMILY
+
+KLEIN = SAMPLES["flux2"]
+CASES = [
+    StepCase("FLUX.2 klein 4B, 1024²", FAMILY, KLEIN),
+    StepCase("FLUX.2 klein 4B, 512²", FAMILY, dataclasses.replace(KLEIN, grid=(1, 32, 32)), rounds=15),
+]

@@ -1,0 +1,7 @@
+
+
+from benchmarks.support.step_case import StepCase
+from ditfuse.cli.samples import SAMPLES
+from ditfuse.models.sd3 import FAMILY
+
+CASES = [StepCase("SD3.5 large, 1024²", FAMILY, SAMPLES["sd3"])]

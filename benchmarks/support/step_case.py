@@ -1,0 +1,98 @@
+"""One denoising step: stock, with `compile_repeated_blocks`, and patched, interleaved."""
+
+import copy
+import functools
+import re
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.support import timing
+from ditfuse.cli.samples import Sample
+from ditfuse.models.patcher import patch, report
+from ditfuse.models.recipe import Family
+from ditfuse.runtime.selfcheck import same_bits
+
+_KINDS = {  # The first pattern that a kernel's name matches. All others are glue.
+    "glue": re.compile(r"^triton_|^(row|head|activation|layout)_kernel"),
+    "attention": re.compile(r"flash|fmha|sdpa|attention", re.IGNORECASE),
+    "matmul": re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitK|cublas|convolve", re.IGNORECASE),
+}
+
+
+@dataclass
+class StepCase:
+    name: str
+    family: Family
+    sample: Sample
+    compiled: bool = True
+    rounds: int = 7
+    more_inputs: Callable[[], dict[str, Any]] = dict
+
+    def _steps(self, sample: Sample) -> tuple[Any, dict[str, timing.Thunk]]:
+        """The model to patch, and a step of each contender. They share their weights."""
+        stock = sample.model(torch.bfloat16, "cuda")
+        inputs = sample.inputs(stock, torch.bfloat16, "cuda") | self.more_inputs()
+        models = {"stock": stock}
+        for name in ["compile"] * self.compiled + ["ditfuse"]:
+            models[name] = copy.deepcopy(stock, {id(p): p for p in stock.parameters()})
+        if self.compiled:
+            blocks = [type(stock.get_submodule("transformer_blocks.0")).__name__] if not stock._repeated_blocks else []
+            models["compile"]._repeated_blocks = stock._repeated_blocks or blocks  # SD3 lists none.
+            models["compile"].compile_repeated_blocks(dynamic=False)
+        return models["ditfuse"], {name: functools.partial(m, **inputs) for name, m in models.items()}
+
+    def first_calls(self, names: list[str]) -> dict[str, float]:
+        """Seconds by which each contender's first step in this process exceeds its second.
+
+        Kernels are compiled once for each kind of block, so two of each are enough.
+        """
+        ours, steps = self._steps(self.sample.shallow(min(self.rounds, 2)))
+        steps["stock"]()
+        patch(ours)
+        return {n: timing.wall_time(steps[n]) - timing.wall_time(steps[n]) for n in names if n in steps}
+
+    def run(self) -> dict[str, Any]:
+        torch.compiler.reset()
+        ours, steps = self._steps(self.sample)
+        patch_seconds = timing.wall_time(lambda: patch(ours))
+        outputs = {name: tree_leaves(step()) for name, step in steps.items()}
+        times: dict[str, list[float]] = {name: [] for name in steps}
+        for _ in range(self.rounds):
+            for name, step in steps.items():
+                times[name].append(timing.wall_time(step))
+        contenders = {
+            name: {
+                "step_ms": 1e3 * statistics.median(times[name]),
+                "same_bits": all(map(same_bits, outputs[name], outputs["stock"])),
+                **_profile(step),
+            }
+            for name, step in steps.items()
+        }
+        return {
+            "kind": "step",
+            "weight_bytes": sum(parameter.nbytes for parameter in ours.parameters()),
+            "finite": all(bool(output.isfinite().all()) for output in outputs["stock"]),
+            "fallbacks": report(ours).reasons,
+            "patch_s": patch_seconds,
+            "contenders": contenders,
+        }
+
+
+def _profile(step: timing.Thunk) -> dict[str, float]:
+    """Device time by kind, launches, and the peak of memory beyond weights and inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_allocated()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        timing.wall_time(step)
+    found = {f"{kind}_ms": 0.0 for kind in _KINDS} | {"launches": 0}
+    for event in profiler.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
+            kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(event.name())), "glue")
+            found[f"{kind}_ms"] += event.duration_ns() / 1e6
+            found["launches"] += 1
+    return found | {"peak_bytes": torch.cuda.max_memory_allocated() - resting}

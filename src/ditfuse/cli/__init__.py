@@ -1,0 +1,1 @@
+"""The command line: `ditfuse demo` and `ditfuse doctor`."""

@@ -1,0 +1,107 @@
+"""`ditfuse doctor`: versions, the path that each op family takes here, and the self-checks."""
+
+import functools
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+import torch
+from torch import Tensor
+
+from ditfuse.ops.activation import gelu, swiglu
+from ditfuse.ops.layout import tokens_to_heads, tril
+from ditfuse.ops.modulation import modulate, residual_modulate
+from ditfuse.ops.norm import Norm
+from ditfuse.ops.reduction import plan_norm
+from ditfuse.ops.rope import Rope
+from ditfuse.ops.rotary import apply_rope
+from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime.tally import counting
+
+_REDUCERS = {
+    "layer_norm": Norm("layer"),
+    "rms_norm": Norm("rms"),
+    "pow(2).mean": Norm("rms", rounding="before_weight"),
+}
+_WIDTHS = (128, 3072)
+
+
+def _rotations(x: Tensor) -> list[Tensor]:
+    cos, sin = x[:, :128].float().chunk(2, 1)
+    ropes = (Rope(cos, sin, rounding=rounding) for rounding in ("products", "addcmul", "complex"))
+    return [apply_rope(x.view(len(x), -1, 128), rope) for rope in ropes]
+
+
+_FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
+    "norms": lambda x: [modulate(x, None, norm=norm) for norm in _REDUCERS.values()],
+    "modulation": lambda x: [*residual_modulate(x, x, x[0], x[1], x[2], norm=Norm("layer"))],
+    "rotary": _rotations,
+    "activations": lambda x: [swiglu(x), gelu(x), gelu(x, approximate="tanh")],
+    "layout": lambda x: [tokens_to_heads(x, 24), tril(x)],
+}
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    capability = ".".join(map(str, torch.cuda.get_device_capability(device)))
+    return f"{torch.cuda.get_device_name(device)}, compute capability {capability}, {toolkit}"
+
+
+def _examine(compute: Callable[[], list[Tensor]]) -> tuple[bool, str]:
+    """Whether a family's results are right, and a line on how it ran."""
+    try:
+        with counting() as tally:
+            results = compute()
+        with choice.backend("torch"):
+            right = all(map(selfcheck.same_bits, results, compute()))
+    except Exception as error:  # This command exists to show such errors.
+        return False, f"FAILED with {type(error).__name__}: {error}"
+    reasons = "; ".join(dict.fromkeys(reason.partition(": ")[2] for reason in tally.reasons))
+    if not tally.fused:
+        return right, f"PyTorch, because {reasons}"
+    path = f"Triton in part, because {reasons}" if reasons else "Triton"
+    return right, f"{path}; {'same bits as PyTorch' if right else 'WRONG RESULT'}"
+
+
+def _reducer_line(norm: Norm, x: Tensor) -> str:
+    verdicts = []
+    for width in _WIDTHS:
+        failure = selfcheck.first_failure(plan_norm(norm, x, width).doubts, x.device)
+        verdicts.append(f"{'differs' if failure else 'matches'} at width {width}")
+    return ", ".join(verdicts)
+
+
+def run() -> int:
+    """Prints the findings. The exit status is 1 if a result is wrong or an op fails."""
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    x = selfcheck.sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
+    mode = choice.current_backend.get()
+    print(f"{'python':14}{platform.python_version()} on {platform.platform()}")
+    for package in ("ditfuse", "torch", "triton", "diffusers"):
+        print(f"{package:14}{_version(package)}")
+    print(f"{'device':14}{_describe(x.device)}\n{'backend':14}{mode}\n\nOps")
+
+    healthy = True
+    for family, compute in _FAMILIES.items():
+        right, line = _examine(functools.partial(compute, x))
+        healthy &= right
+        print(f"  {family:12}{line}")
+
+    print("\nReducers, against this PyTorch's fp32 statistics")
+    obstacle = choice.obstacle(x.device, mode)
+    for name, norm in _REDUCERS.items():
+        try:
+            line = f"not checked, because {obstacle}" if obstacle else _reducer_line(norm, x)
+        except Exception as error:
+            healthy, line = False, f"FAILED with {type(error).__name__}: {error}"
+        print(f"  {name:12}{line}")
+    return 0 if healthy else 1

@@ -1,0 +1,103 @@
+"""The way from projections to attention that the recipes share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ditfuse.models.glue import absorb
+from ditfuse.ops.layout import strided_copy
+from ditfuse.ops.norm import Norm
+from ditfuse.ops.rope import Rope
+from ditfuse.ops.rotary import qk_norm_rope
+
+
+class Stream(NamedTuple):
+    """The `[B, S, H, d]` projections of text or image tokens, and what is still to be applied."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_norm: Norm | None
+    k_norm: Norm | None
+    rope: Rope | None = None
+
+
+def stream(
+    projections: Sequence[Tensor], size: int, q_module: nn.Module | None, k_module: nn.Module | None,
+    rope: Rope | None = None,
+) -> Stream:  # fmt: skip
+    """Heads are counted from the tensors, because tensor parallelism leaves `attn.heads` stale."""
+    q, k, v = (x.view(x.shape[0], x.shape[1], x.shape[2] // size, size) for x in projections)
+    (q, q_norm), (k, k_norm) = absorb(q_module, q), absorb(k_module, k)
+    return Stream(q, k, v, q_norm, k_norm, rope)
+
+
+def across_heads(module: nn.Module, x: Tensor, heads: int) -> tuple[Tensor, Norm | None]:
+    """`absorb` for a norm over all heads, with `[B, S, H * d]` split into them."""
+    x, norm = absorb(module, x)
+    if norm and norm.weight is None:  # Only a weight tells the kernel to span the heads.
+        x, norm = module(x), None
+    return x.unflatten(2, (heads, -1)), norm
+
+
+def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalised and rotated q and k, and v. Several streams go straight into joint buffers."""
+    if len(streams) == 1:
+        q, k, v, q_norm, k_norm, rope = streams[0]
+        return *qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), v
+    tokens = sum(part.q.shape[1] for part in streams)
+    joint_q, joint_k, joint_v = (x.new_empty(x.shape[0], tokens, *x.shape[2:]) for x in streams[0][:3])
+    start = 0
+    for q, k, v, q_norm, k_norm, rope in streams:
+        count = q.shape[1]
+        out = joint_q.narrow(1, start, count), joint_k.narrow(1, start, count)
+        qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope, out=out)
+        strided_copy(v, joint_v.narrow(1, start, count))
+        start += count
+    return joint_q, joint_k, joint_v
+
+
+def real_rope(tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | None = None) -> Rope | None:
+    """What diffusers' `apply_rotary_emb` does with these tables, for some or all of their tokens."""
+    if tables is None:
+        return None
+    cos, sin = tables if tokens is None else (table[tokens] for table in tables)
+    if cos.device != like.device or cos.element_size() < 4:
+        cos, sin = cos.to(like.device).float(), sin.to(like.device).float()
+    return Rope(cos, sin)
+
+
+def attend(stock: Any, attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, parallel: bool = True) -> Tensor:
+    """`[B, S, H * d]` from diffusers' dispatcher, with the live processor's backend and ranks."""
+    processor = attn.processor
+    result = stock.dispatch_attention_fn(
+        q,
+        k,
+        v,
+        attn_mask=mask,
+        backend=processor._attention_backend,
+        parallel_config=processor._parallel_config if parallel else None,
+    )
+    return result.flatten(2, 3).to(q.dtype)
+
+
+def project_out(attn: Any, x: Tensor) -> Tensor:
+    """The output linear and its dropout."""
+    for module in attn.to_out:
+        x = module(x)
+    return x
+
+
+def flux_qkv(
+    stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Sequence[Tensor] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`qkv` in both generations of FLUX: text first, and one table for all tokens."""
+    projections = stock._get_qkv_projections(attn, image, text)
+    size, split = attn.head_dim, 0 if text is None else text.shape[1]
+    rope = real_rope(tables, image, slice(split, None) if split else None)
+    streams = [stream(projections[:3], size, attn.norm_q, attn.norm_k, rope)]
+    if text is not None:
+        rope = real_rope(tables, text, slice(split))
+        streams.insert(0, stream(projections[3:], size, attn.norm_added_q, attn.norm_added_k, rope))
+    return qkv(*streams)

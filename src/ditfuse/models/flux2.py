@@ -1,0 +1,149 @@
+"""FLUX.2, klein and dev."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from diffusers.models.transformers import transformer_flux2 as stock
+from torch import Tensor, nn
+
+from ditfuse.models import shared
+from ditfuse.models.attention import attend, flux_qkv, project_out, qkv, real_rope, stream
+from ditfuse.models.forwards import untouched
+from ditfuse.models.glue import joined, modulated, residual_modulated
+from ditfuse.models.positions import rotary_tables
+from ditfuse.models.recipe import Family, Recipe, as_stock, may_bypass
+from ditfuse.ops.activation import swiglu
+from ditfuse.ops.layout import strided_copy
+from ditfuse.ops.modulation import gated_residual
+
+Tables = Sequence[Tensor] | None
+
+
+def _parameters(packed: Tensor, count: int) -> tuple[Tensor, ...]:
+    return (packed[:, None] if packed.dim() == 2 else packed).chunk(count, -1)
+
+
+@Recipe(stock, "Flux2TransformerBlock", restates=["Flux2Modulation.split"], reviewed="4f9501be")
+def double_block(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb_mod_img: Tensor, temb_mod_txt: Tensor,
+    image_rotary_emb: Tables = None, joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    image, text = hidden_states, encoder_hidden_states
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = _parameters(temb_mod_img, 6)
+    t_shift, t_scale, t_gate, t_ff_shift, t_ff_scale, t_ff_gate = _parameters(temb_mod_txt, 6)
+
+    y, t_y = block.attn(
+        hidden_states=modulated(block.norm1, image, scale, shift),
+        encoder_hidden_states=modulated(block.norm1_context, text, t_scale, t_shift),
+        image_rotary_emb=image_rotary_emb,
+        **(joint_attention_kwargs or {}),
+    )
+    image, y = residual_modulated(image, y, gate, block.norm2, ff_scale, ff_shift)
+    image = gated_residual(image, block.ff(y), ff_gate)
+    text, t_y = residual_modulated(text, t_y, t_gate, block.norm2_context, t_ff_scale, t_ff_shift)
+    text = gated_residual(text, block.ff_context(t_y), t_ff_gate, clip=True)
+    return text, image
+
+
+@Recipe(stock, "Flux2SingleTransformerBlock", restates=["Flux2Modulation.split"], reviewed="cef06214")
+def single_block(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None, temb_mod: Tensor,
+    image_rotary_emb: Tables = None, joint_attention_kwargs: dict[str, Any] | None = None,
+    split_hidden_states: bool = False, text_seq_len: int | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    x = hidden_states
+    if encoder_hidden_states is not None:
+        x, text_seq_len = joined(encoder_hidden_states, x), encoder_hidden_states.shape[1]
+    shift, scale, gate = _parameters(temb_mod, 3)
+
+    y = modulated(block.norm, x, scale, shift)
+    y = block.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+    x = gated_residual(x, y, gate, clip=True)
+    return (x[:, :text_seq_len], x[:, text_seq_len:]) if split_hidden_states else x
+
+
+def _attend(
+    attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    cache: Any, mode: str | None, text: int, references: int,
+) -> Tensor:  # fmt: skip
+    """Attention, through klein's cache of reference tokens if the processor has one."""
+    if "KV" in type(attn.processor).__name__:
+        options = {"backend": attn.processor._attention_backend}
+        if mode == "extract" and references > 0:
+            if cache is not None:
+                cache.store(*(x[:, text : text + references].clone() for x in (k, v)))
+            y = stock._flux2_kv_causal_attention(q, k, v, text, references, **options)
+            return y.flatten(2, 3).to(q.dtype)
+        if mode == "cached" and cache is not None:
+            y = stock._flux2_kv_causal_attention(q, k, v, text, 0, kv_cache=cache, **options)
+            return y.flatten(2, 3).to(q.dtype)
+    return attend(stock, attn, q, k, v, mask)
+
+
+@Recipe(
+    stock,
+    "Flux2Attention",
+    processors=["Flux2AttnProcessor", "Flux2KVAttnProcessor"],
+    restates=["apply_rotary_emb"],
+    reviewed="4259d2d3",
+)
+def joint_attention(
+    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor,
+    attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
+    kv_cache: Any = None, kv_cache_mode: str | None = None, num_ref_tokens: int = 0,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    text = encoder_hidden_states.shape[1]
+    heads = flux_qkv(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
+    y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
+    text_y = attn.to_add_out(y[:, :text])
+    return project_out(attn, y[:, text:]), text_y
+
+
+@Recipe(
+    stock,
+    "Flux2ParallelSelfAttention",
+    processors=["Flux2ParallelSelfAttnProcessor", "Flux2KVParallelSelfAttnProcessor"],
+    restates=["apply_rotary_emb"],
+    reviewed="1572bbd8",
+)
+def attention_and_mlp(
+    attn: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
+    kv_cache: Any = None, kv_cache_mode: str | None = None, num_txt_tokens: int = 0, num_ref_tokens: int = 0,
+) -> Tensor:  # fmt: skip
+    x = attn.to_qkv_mlp_proj(hidden_states)
+    full_width = 3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor
+    width = x.shape[-1] * attn.inner_dim // full_width  # Less under tensor parallelism.
+    *projections, mlp = x.split_with_sizes([width, width, width, x.shape[-1] - 3 * width], -1)
+
+    rope = real_rope(image_rotary_emb, x)
+    heads = qkv(stream(projections, attn.head_dim, attn.norm_q, attn.norm_k, rope))
+    y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, num_txt_tokens, num_ref_tokens)
+    del heads
+
+    both = x.new_empty(*x.shape[:-1], width + mlp.shape[-1] // 2)
+    strided_copy(y, both[..., :width])
+    activation = attn.mlp_act_fn
+    if may_bypass(activation) and untouched(activation.gate_fn, nn.SiLU):
+        swiglu(mlp, out=both[..., width:])
+    else:
+        strided_copy(activation(mlp), both[..., width:])
+    del x, projections, mlp, y
+    return attn.to_out(both)
+
+
+@Recipe(stock, "Flux2SwiGLU", restates=["torch.nn:SiLU.forward"], reviewed="6b4de512")
+def activation(module: Any, x: Tensor) -> Tensor:
+    if not untouched(module.gate_fn, nn.SiLU):
+        return as_stock("its SiLU has a hook or was replaced", module, x)
+    return swiglu(x)
+
+
+@Recipe(stock, "Flux2PosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="e2d43a93")
+def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+    return rotary_tables(stock, module, ids, len(module.axes_dim))
+
+
+FAMILY = Family(
+    blocks=[double_block, single_block, positions, shared.ada_norm_continuous],
+    parts=[joint_attention, attention_and_mlp, activation, *shared.NORMS],
+)

@@ -1,0 +1,86 @@
+"""Stable Diffusion 3 and 3.5."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from diffusers.models import attention as stock
+from diffusers.models import attention_processor
+from torch import Tensor, nn
+
+from ditfuse.models import shared
+from ditfuse.models.attention import Stream, project_out, qkv
+from ditfuse.models.glue import absorb, feed_forward
+from ditfuse.models.recipe import Family, Recipe
+from ditfuse.ops.modulation import gated_residual, modulate
+
+
+@Recipe(stock, "JointTransformerBlock", reviewed="8b184e95")
+def block(
+    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor | None, Tensor]:  # fmt: skip
+    image, text, options = hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
+    y, *parameters = block.norm1(image, emb=temb)
+    if block.context_pre_only:
+        t_y = block.norm1_context(text, temb)
+    else:
+        t_y, *t_parameters = block.norm1_context(text, emb=temb)
+
+    y, t_y = block.attn(hidden_states=y, encoder_hidden_states=t_y, **options)
+    if block.use_dual_attention:
+        gate, *parameters, second_input, second_gate = parameters
+        image = gated_residual(image, y, gate[:, None])
+        y, parameters = block.attn2(hidden_states=second_input, **options), [second_gate, *parameters]
+    image = feed_forward(image, y, block.norm2, _chunked(block, block.ff), parameters)
+    if block.context_pre_only:
+        return None, image
+    return feed_forward(text, t_y, block.norm2_context, _chunked(block, block.ff_context), t_parameters), image
+
+
+def _chunked(block: Any, mlp: nn.Module) -> Any:
+    if block._chunk_size is None:
+        return mlp
+    return functools.partial(stock._chunked_feed_forward, mlp, chunk_dim=block._chunk_dim, chunk_size=block._chunk_size)
+
+
+@Recipe(stock, "SD35AdaLayerNormZeroX", reviewed="5796cb7f")
+def dual_norm(module: Any, hidden_states: Tensor, emb: Any = None) -> tuple[Tensor, ...]:
+    shift, scale, *parameters, shift2, scale2, gate2 = module.linear(module.silu(emb)).chunk(9, 1)
+    x, norm = absorb(module.norm, hidden_states)
+    first = modulate(x, scale[:, None], shift[:, None], norm=norm)
+    return first, *parameters, modulate(x, scale2[:, None], shift2[:, None], norm=norm), gate2
+
+
+def _stream(x: Tensor, heads: int, linears: Sequence[nn.Module], norms: Sequence[nn.Module | None]) -> Stream:
+    q, k, v = (linear(x).unflatten(2, (heads, -1)) for linear in linears)
+    # A norm that has to be called sees head-major tensors, as in stock.
+    (q, q_norm), (k, k_norm) = absorb(norms[0], q.transpose(1, 2)), absorb(norms[1], k.transpose(1, 2))
+    return Stream(q.transpose(1, 2), k.transpose(1, 2), v, q_norm, k_norm)
+
+
+@Recipe(attention_processor, "Attention", processors=["JointAttnProcessor2_0"], reviewed="0383def0")
+def attention(
+    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
+    attention_mask: object = None,  # Stock ignores it too.
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    image, text = hidden_states, encoder_hidden_states
+    streams = [_stream(image, attn.heads, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k))]
+    if text is not None:
+        linears = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
+        streams.append(_stream(text, attn.heads, linears, (attn.norm_added_q, attn.norm_added_k)))
+    q, k, v = (x.transpose(1, 2) for x in qkv(*streams))
+    del streams
+    y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
+    if text is None:
+        return project_out(attn, y)
+    y, text_y = y[:, : image.shape[1]], y[:, image.shape[1] :]
+    text_y = text_y if attn.context_pre_only else attn.to_add_out(text_y)
+    return project_out(attn, y), text_y
+
+
+FAMILY = Family(
+    blocks=[block, shared.ada_norm_continuous],
+    parts=[attention, dual_norm, shared.ada_norm_zero, shared.projected_gelu, *shared.NORMS],
+)

@@ -1,0 +1,62 @@
+"""Recipes for the small modules that several families use."""
+
+from typing import Any
+
+import torch
+from diffusers.models import activations, normalization
+from torch import Tensor, nn
+
+from ditfuse.models.forwards import untouched
+from ditfuse.models.glue import keeps_dtype, modulated
+from ditfuse.models.recipe import Recipe, as_stock
+from ditfuse.ops.activation import gelu
+from ditfuse.ops.modulation import modulate
+from ditfuse.ops.norm import Norm
+
+
+def _norm_alone(module: nn.Module, x: Tensor, /) -> Tensor:
+    """A norm that is called after all, for its hooks or by stock code, is still a kernel."""
+    norm = Norm.of(module)
+    if not keeps_dtype(norm, x):
+        return as_stock("its weight has another dtype than its input, or it is on an NPU", module, x)
+    # diffusers' RMSNorm keeps its input's layout, and a caller's `view` may depend on that.
+    out = torch.empty_like(x) if norm.rounding == "before_weight" else None
+    return modulate(x, None, norm=norm, out=out)
+
+
+NORMS = (
+    Recipe(nn, "LayerNorm", reviewed="9c0098cf")(_norm_alone),
+    Recipe(nn, "RMSNorm", reviewed="70bf1466")(_norm_alone),
+    Recipe(normalization, "RMSNorm", reviewed="b1395d22")(_norm_alone),
+    Recipe(normalization, "FP32LayerNorm", reviewed="d945a027")(_norm_alone),
+)
+
+
+@Recipe(normalization, "AdaLayerNormZero", reviewed="0c8f43e0")
+def ada_norm_zero(
+    module: Any, x: Tensor, timestep: Any = None, class_labels: Any = None, hidden_dtype: Any = None, emb: Any = None
+) -> tuple[Tensor, ...]:
+    if module.emb is not None:
+        emb = module.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
+    shift, scale, *rest = module.linear(module.silu(emb)).chunk(6, 1)
+    return modulated(module.norm, x, scale[:, None], shift[:, None]), *rest
+
+
+@Recipe(normalization, "AdaLayerNormZeroSingle", reviewed="ebf2598c")
+def ada_norm_single(module: Any, x: Tensor, emb: Any = None) -> tuple[Tensor, Tensor]:
+    shift, scale, gate = module.linear(module.silu(emb)).chunk(3, 1)
+    return modulated(module.norm, x, scale[:, None], shift[:, None]), gate
+
+
+@Recipe(normalization, "AdaLayerNormContinuous", reviewed="89189a22")
+def ada_norm_continuous(module: Any, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
+    emb = module.linear(module.silu(conditioning_embedding).to(x.dtype))
+    return modulated(module.norm, x, *emb[:, None].chunk(2, 2))
+
+
+@Recipe(activations, "GELU", restates=["GELU.gelu"], reviewed="e1db78e4 8d786378")
+def projected_gelu(module: Any, hidden_states: Tensor) -> Tensor:
+    x = module.proj(hidden_states)
+    # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
+    ours = untouched(module.proj, nn.Linear) and not torch.compiler.is_compiling()
+    return gelu(x, approximate=module.approximate, out=x if ours else None)

@@ -1,0 +1,22 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernels import offline
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_every_template_compiles_cleanly(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run([sys.executable, offline.__file__, target], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    facts = json.loads(result.stdout)
+    if target == "sm_90":  # Shows that the search for fused instructions can find one.
+        assert facts.pop("with fusion on")["fused"] > 0
+    assert facts.keys() == offline.calls().keys()
+    for label, found in facts.items():
+        assert found.pop("threads") <= 1024
+        assert found == {"spilled": 0, "vector_loads": True, "fused": 0}, label

@@ -1,0 +1,66 @@
+"""A stock model and its patched twin, with the same inputs."""
+
+import contextlib
+import copy
+import functools
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ditfuse.models.patcher import patch, report
+from ditfuse.runtime.choice import backend
+from tests.support.bits import as_on_gpu, assert_same_bits
+
+
+def tensors_of(output):
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+
+
+@contextlib.contextmanager
+def on_kernels():
+    """A GPU takes them as a user's does, after the self-check. The interpreter has to be asked."""
+    with torch.no_grad(), as_on_gpu(), backend("auto" if torch.cuda.is_available() else "triton"):
+        yield
+
+
+class Rig:
+    def __init__(self, sample, device, dtype=torch.bfloat16, batch=2):
+        self.sample, self.device, self.dtype = sample, device, dtype
+        self.stock = sample.model(dtype, device)
+        self.inputs = sample.inputs(self.stock, dtype, device, batch)
+
+    @functools.cached_property
+    def twin(self):
+        return copy.deepcopy(self.stock)
+
+    def noise(self, *shape):
+        return torch.randn(shape).to(self.device, self.dtype)
+
+    def run(self, model, **changes):
+        with on_kernels():
+            return model(**self.inputs | changes)
+
+    def enable(self, feature, order):
+        """Turns a feature on in both models, before or after the twin is patched."""
+        models = self.stock, self.twin
+        if order == "after":
+            patch(self.twin)
+        for model in models:
+            torch.manual_seed(1)
+            feature(model)
+        if order == "before":
+            patch(self.twin)
+
+    def assert_same(self, **changes):
+        """The twin has stock's bits, and kernels ran. Returns the output."""
+        before = report(self.twin).fused
+        expected = tensors_of(self.run(self.stock, **copy.deepcopy(changes)))
+        assert all(tensor.isfinite().all() for tensor in expected)
+        assert_same_bits(tensors_of(self.run(self.twin, **changes)), expected)
+        assert report(self.twin).fused > before
+        return expected[0]
+
+    def assert_all_fused(self, **changes):
+        patch(self.twin)
+        self.assert_same(**changes)
+        assert report(self.twin).reasons == {}

@@ -1,0 +1,43 @@
+from types import MappingProxyType
+
+import pytest
+import torch
+
+from ditfuse.cli.samples import SAMPLES
+from ditfuse.models import ltx2
+from tests.models.contract import ContextParallelContract, FamilyContract
+from tests.models.rig import Rig
+
+LATER_MODELS = dict.fromkeys(
+    ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"), True
+)
+
+
+class TestLTX2(FamilyContract, ContextParallelContract):
+    family, sample = ltx2.FAMILY, SAMPLES["ltx2"]
+    fuses_whole_model = False
+    # Stock can split neither the text mask nor the attention between audio and video.
+    parallel_inputs = MappingProxyType({"encoder_attention_mask": None, "isolate_modalities": True})
+
+    def test_interleaved_pairs_and_a_timestep_for_each_token(self, device):
+        rig = Rig(self.sample.small().with_config(rope_type="interleaved"), device)
+        timesteps = {"timestep": 1000 * torch.rand(2, 12, device=device), "audio_timestep": rig.inputs["timestep"]}
+        rig.assert_all_fused(**timesteps, use_cross_timestep=True)
+
+    @pytest.mark.parametrize("kept", [[0.0, 0.0], [1.0, 0.0]], ids=["all perturbed", "one perturbed"])
+    def test_head_gates_text_modulation_and_perturbation(self, device, kept):
+        rig = Rig(self.sample.small().with_config(**LATER_MODELS, use_prompt_adaln_single=any(kept)), device)
+        mask = torch.tensor(kept).to(device, rig.dtype)
+        rig.assert_all_fused(spatio_temporal_guidance_blocks=[0], perturbation_mask=mask)
+
+    def test_isolated_modalities(self, rig):
+        rig.assert_all_fused(isolate_modalities=True)
+
+    def cacheable_rig(self, device):
+        pytest.skip("stock's FirstBlockCache does not work on this family")
+
+    def without_host_copies(self, rig):
+        return {"video_coords": rig.stock.rope.prepare_video_coords(2, *rig.sample.grid, rig.device)}
+
+    def parallel_sample(self):
+        return self.sample.small().with_config(rope_type="interleaved")
