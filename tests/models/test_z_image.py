@@ -1,3 +1,5 @@
+import pytest
+
 
 
 from ditfuse.cli.samples import SAMPLES

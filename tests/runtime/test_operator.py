@@ -12,7 +12,7 @@ from ditfuse.ops.activation import GELU, gelu
 from ditfuse.ops.layout import tril
 from ditfuse.ops.modulation import gated_residual, modulate
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.operator import MOST_ROUTES
+from ditfuse.runtime.operator import MOST_KEYS
 from ditfuse.runtime.tally import counting
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
 from tests.support.every_op import EVERY_OP, first
@@ -39,26 +39,20 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def test_compiles_whole_with_dynamic_shapes(op, make):
-    graphs = []
-
-    def compiler(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("inductor" if inputs[-1:] and torch.cuda.is_available() else "aot_eager")(graph, inputs)
-
-    def into_buffer(x, w, out):
+def test_compiles_once_and_whole_with_dynamic_shapes(op, make, device):
+    def twice(x, w, out):
         op(x, w, out)
         return op(x, w)
 
     torch.compiler.reset()
-    compiled, w = torch.compile(into_buffer, fullgraph=True, dynamic=True, backend=compiler), make(32)
-    for x in (make(3, 5, 32), make(4, 9, 32)):
+    compiler = "inductor" if device == "cuda" else "aot_eager"
+    compiled, w = torch.compile(twice, fullgraph=True, dynamic=True, backend=compiler), make(32)
+    for x, stance in ((make(3, 5, 32), "default"), (make(4, 9, 32), "fail_on_recompile")):
         expected = on_kernel(lambda x=x: op(x, w))
         out = torch.zeros_like(first(expected))
-        with backend("triton"), counting() as tally:
+        with torch.compiler.set_stance(stance), backend("triton"), counting() as tally:
             assert_same_bits((compiled(x, w, out), out), (expected, first(expected)))
         assert tally.fused or op is EVERY_OP["strided_copy"]  # That one is left to the compiler.
-    assert len(graphs) == 1
 
 
 def test_exports(op, make):
@@ -213,4 +207,4 @@ def test_the_cache_stays_bounded_over_1000_shapes(make):
     x = make(1000, 8)
     for rows in range(1000):
         gelu(x[:rows])
-    assert 0 < len(GELU.routes) <= MOST_ROUTES
+    assert 0 < len(GELU.routes) <= MOST_KEYS

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ditfuse.models.glue import absorb
@@ -28,7 +29,7 @@ def stream(
     rope: Rope | None = None,
 ) -> Stream:  # fmt: skip
     """Heads are counted from the tensors, because tensor parallelism leaves `attn.heads` stale."""
-    q, k, v = (x.view(x.shape[0], x.shape[1], x.shape[2] // size, size) for x in projections)
+    q, k, v = [torch.unflatten(x, 2, (-1, size)) for x in projections]
     (q, q_norm), (k, k_norm) = absorb(q_module, q), absorb(k_module, k)
     return Stream(q, k, v, q_norm, k_norm, rope)
 
@@ -46,16 +47,13 @@ def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
     if len(streams) == 1:
         q, k, v, q_norm, k_norm, rope = streams[0]
         return *qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), v
-    tokens = sum(part.q.shape[1] for part in streams)
-    joint_q, joint_k, joint_v = (x.new_empty(x.shape[0], tokens, *x.shape[2:]) for x in streams[0][:3])
-    start = 0
-    for q, k, v, q_norm, k_norm, rope in streams:
-        count = q.shape[1]
-        out = joint_q.narrow(1, start, count), joint_k.narrow(1, start, count)
-        qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope, out=out)
-        strided_copy(v, joint_v.narrow(1, start, count))
-        start += count
-    return joint_q, joint_k, joint_v
+    lengths = [part.q.shape[1] for part in streams]
+    joint = [x.new_empty((x.shape[0], sum(lengths), x.shape[2], x.shape[3])) for x in streams[0][:3]]
+    slices = [x.split_with_sizes(lengths, 1) for x in joint]
+    for (q, k, v, q_norm, k_norm, rope), q_out, k_out, v_out in zip(streams, *slices):
+        qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope, out=(q_out, k_out))
+        strided_copy(v, v_out)
+    return joint[0], joint[1], joint[2]
 
 
 def real_rope(tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | None = None) -> Rope | None:
@@ -63,7 +61,7 @@ def real_rope(tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | Non
     if tables is None:
         return None
     cos, sin = tables if tokens is None else (table[tokens] for table in tables)
-    if cos.device != like.device or cos.element_size() < 4:
+    if cos.device != like.device or cos.dtype.itemsize < 4:
         cos, sin = cos.to(like.device).float(), sin.to(like.device).float()
     return Rope(cos, sin)
 
@@ -79,7 +77,8 @@ def attend(stock: Any, attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor 
         backend=processor._attention_backend,
         parallel_config=processor._parallel_config if parallel else None,
     )
-    return result.flatten(2, 3).to(q.dtype)
+    result = result.flatten(2, 3)
+    return result if result.dtype == q.dtype else result.to(q.dtype)
 
 
 def project_out(attn: Any, x: Tensor) -> Tensor:

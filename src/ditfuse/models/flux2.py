@@ -20,7 +20,7 @@ Tables = Sequence[Tensor] | None
 
 
 def _parameters(packed: Tensor, count: int) -> tuple[Tensor, ...]:
-    return (packed[:, None] if packed.dim() == 2 else packed).chunk(count, -1)
+    return (packed.unsqueeze(1) if packed.dim() == 2 else packed).chunk(count, -1)
 
 
 @Recipe(stock, "Flux2TransformerBlock", restates=["Flux2Modulation.split"], reviewed="4f9501be")
@@ -95,8 +95,9 @@ def joint_attention(
     text = encoder_hidden_states.shape[1]
     heads = flux_qkv(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
-    text_y = attn.to_add_out(y[:, :text])
-    return project_out(attn, y[:, text:]), text_y
+    text_y, y = y.tensor_split((text,), 1)
+    text_y = attn.to_add_out(text_y)
+    return project_out(attn, y), text_y
 
 
 @Recipe(
@@ -120,13 +121,15 @@ def attention_and_mlp(
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, num_txt_tokens, num_ref_tokens)
     del heads
 
-    both = x.new_empty(*x.shape[:-1], width + mlp.shape[-1] // 2)
-    strided_copy(y, both[..., :width])
+    batch, tokens, packed_width = mlp.shape
+    both = x.new_empty((batch, tokens, width + packed_width // 2))
+    for_attention, for_mlp = both.split_with_sizes((width, packed_width // 2), -1)
+    strided_copy(y, for_attention)
     activation = attn.mlp_act_fn
     if may_bypass(activation) and untouched(activation.gate_fn, nn.SiLU):
-        swiglu(mlp, out=both[..., width:])
+        swiglu(mlp, out=for_mlp)
     else:
-        strided_copy(activation(mlp), both[..., width:])
+        strided_copy(activation(mlp), for_mlp)
     del x, projections, mlp, y
     return attn.to_out(both)
 

@@ -19,7 +19,7 @@ _NORM_CLASSES = ("LayerNorm", "RMSNorm", "FP32LayerNorm")
 def keeps_dtype(norm: Norm, x: Tensor) -> bool:
     """Whether the module's result has x's dtype and our formula. NPUs have a norm of their own."""
     matching = norm.weight is None or norm.weight.dtype == x.dtype
-    return (matching or norm.rounding == "fp32") and x.device.type != "npu"
+    return (matching or norm.rounding == "fp32") and (x.is_cuda or x.device.type != "npu")
 
 
 def _fusable(module: nn.Module, x: Tensor, upcast: bool) -> Norm | None:

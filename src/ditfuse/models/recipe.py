@@ -58,7 +58,8 @@ class Recipe:
         self._reviewed = reviewed.split()
         self._processors = tuple(getattr(source, name, None) for name in processors)
         names = [f"{class_name}.forward", *(f"{name}.__call__" for name in processors), *restates]
-        self._places = [_place(source, name) for name in names]
+        owners, attributes = zip(*(_place(source, name) for name in names))
+        self._lookups = (owners, attributes, [None] * len(names))
         self._code: list[object] = []
         self._is_outdated = False
         self.outdated = torch.compiler.assume_constant_result(lambda: self._check_code())
@@ -91,9 +92,9 @@ class Recipe:
             return "its code differs from the code that the recipe restates"
         if self._processors and type(module.processor) not in self._processors:
             return f"its processor is a {type(module.processor).__name__}, which has no recipe"
-        for keyword in kwargs:
-            if keyword not in self._keywords:
-                return f"it was given {keyword}, which the recipe does not know"
+        if not self._keywords.issuperset(kwargs):
+            unknown = ", ".join(keyword for keyword in kwargs if keyword not in self._keywords)
+            return f"it was given {unknown}, which the recipe does not know"
         if torch._C._is_any_autocast_enabled():
             return "autocast is on, and changes where the stock code rounds"
         if torch.is_grad_enabled() and _needs_gradients(module, args, kwargs):
@@ -101,11 +102,11 @@ class Recipe:
         return None
 
     def fingerprint(self) -> str:
-        return fingerprint(getattr(owner, name, None) for owner, name in self._places)
+        return fingerprint(map(getattr, *self._lookups))
 
     def _check_code(self) -> bool:
         """Cheap enough for every call, so that code replaced after `patch` is noticed too."""
-        code = [getattr(owner, name, None) for owner, name in self._places]
+        code = list(map(getattr, *self._lookups))
         if code != self._code:
             found = self.fingerprint()
             self._is_outdated, self._code = found not in self._reviewed, code

@@ -94,7 +94,7 @@ def check_parameters(prefix: str, norm: Norm, width: int) -> None:
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     """The reference. Its dtype is the one that the next stage sees."""
-    weight, bias, width = norm.weight, norm.bias, x.shape[-1:]
+    weight, bias, width = norm.weight, norm.bias, [int(x.shape[-1])]  # rms_norm fails on a symbol.
     if norm.rounding == "before_weight":
         if norm.kind == "layer":
             y = F.layer_norm(x, width, eps=norm.eps)

@@ -77,10 +77,8 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
 
 @functools.lru_cache(maxsize=512)
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
-    with torch.cuda.device(device):
-        compiled = build(kernel, warps, arguments)
-        compiled[1, 1, 1]  # Indexing loads it onto the current device.
-    return compiled
+    """The variant for the current device, whose index is only there to key the cache."""
+    return build(kernel, warps, arguments)
 
 
 def _value(argument: object) -> Any:
@@ -90,13 +88,18 @@ def _value(argument: object) -> Any:
 
 
 def bind(launch: Launch, device: torch.device) -> Launcher:
-    """A function that launches on the current stream, given the present operands' addresses."""
-    index = device.index
+    """A function that launches on the current stream, given the present operands' addresses.
+
+    `device` must be the current one, then and now.
+    """
+    index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
     compiled = loaded_kernel(index, *variant(launch))
-    run, current_stream = compiled.run, torch._C._cuda_getCurrentRawStream
-    current_device = torch._C._cuda_getDevice
-    # The grid, the stream, the kernel, and no launch metadata or hooks.
-    header = [launch.programs, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None]
+    run = compiled.run  # This loads the kernel, and so comes before `function`.
+    header = [launch.programs, 1, 1, None, compiled.function]  # None is for the stream.
+    if triton.__version__.startswith("3.6.") and not torch.version.hip:
+        # Skips a wrapper that only adds these: no cooperative or dependent launch, and no scratch.
+        run, header = run.launch, [*header, False, False, None, None]
+    header += [compiled.packed_metadata, None, None, None]  # No launch metadata and no hooks.
     template = [*header, *[None] * len(launch.operands), *_value(launch.arguments)]
     slots = [(len(header) + i, _value(item[1])) for i, item in enumerate(launch.operands) if item]
 
@@ -105,10 +108,6 @@ def bind(launch: Launch, device: torch.device) -> Launcher:
         arguments[3] = current_stream(index)
         for (slot, strides), address in zip(slots, addresses):
             arguments[slot] = (address, strides)
-        if current_device() == index:
-            run(*arguments)
-        else:
-            with torch.cuda.device(index):
-                run(*arguments)
+        run(*arguments)
 
     return launcher

@@ -1,5 +1,7 @@
 """Runs an op's calls: traced, as a kernel, in parts or through the reference."""
 
+import functools
+from operator import or_
 from typing import Any
 
 import torch
@@ -10,16 +12,17 @@ from ditfuse.runtime import selfcheck
 from ditfuse.runtime.call import Call, Result
 from ditfuse.runtime.choice import current_backend
 from ditfuse.runtime.registration import evaluate, register, tensor_count
-from ditfuse.runtime.route import Outs, Route
+from ditfuse.runtime.route import Outs, Route, matches
 from ditfuse.runtime.tally import current_tally, note_fallback
 from ditfuse.runtime.validation import check_call, check_out, out_label
 
 Fields = tuple[Any, ...]
 """A `Call`, or to save time a plain tuple of its fields."""
 
-MOST_ROUTES = 256
+MOST_KEYS = 256
+_MOST_ROUTES_PER_KEY = 8  # They differ in strides, dtypes or the later operands' shapes.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_NOT_PLAIN = "an operand is not a plain tensor in memory"
+_address = Tensor.data_ptr
 
 
 class Operator:
@@ -27,7 +30,7 @@ class Operator:
 
     def __init__(self, name: str, call_type: Any, results: int = 1) -> None:
         self.name = name
-        self.routes: dict[tuple[object, ...], Route] = {}
+        self.routes: dict[tuple[object, ...], tuple[Route, ...]] = {}
         self._type = call_type
         self._tensors = tensor_count(call_type)
         self._registered = register(name, call_type, lambda call: self._eager(call, (None,) * results))
@@ -35,6 +38,8 @@ class Operator:
     def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return self._traced(fields, outs)
+        if torch._C._is_tracing():
+            return self._fall_back(fields, outs, "torch.jit.trace cannot see kernels")
         return self._eager(fields, outs)
 
     def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
@@ -45,49 +50,41 @@ class Operator:
         return [result if out is None else out.copy_(result) for out, result in zip(outs, results)]
 
     def _eager(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        # The hot path. It gathers the addresses, and a key with all that the route depends on.
+        """The hot path: it is written for speed, and asks each tensor only for its address."""
         tally, mode = current_tally.get(), current_backend.get()
         exact = mode == "auto" and (tally is None or tally.exact)
-        tensors = (*fields[: self._tensors], *outs)
-        key = [mode, exact, *fields[self._tensors :]]
-        addresses = []
+        slots = (*fields[: self._tensors], *outs)
+        tensors = [tensor for tensor in slots if tensor is not None]
         try:
-            for t in tensors:
-                if t is None:
-                    key.append(None)
-                elif type(t) not in _PLAIN_TYPES or t.is_neg():
-                    raise RuntimeError
-                else:
-                    addresses.append(address := t.data_ptr())
-                    key += (t.shape, t.stride(), t.dtype, t.device, address & 15)
-        except RuntimeError:  # `data_ptr` raises it too, as under `vmap`.
-            check_call(self._type(*fields), outs)
-            return self._fall_back(fields, outs, _NOT_PLAIN)
+            addresses = list(map(_address, tensors))
+            misaligned = functools.reduce(or_, addresses) & 15 and tuple(a & 15 for a in addresses)
+            key = (fields[0].shape, fields[self._tensors :], mode, exact, misaligned, *map(type, slots))
+            candidates = self.routes.get(key, ())
+        except (AttributeError, RuntimeError, TypeError):  # Not a tensor, or one without memory.
+            return self._not_plain(fields, outs)
+        for route in candidates:
+            if all(map(matches, route.guards, tensors)):
+                break
+        else:
+            if any(type(t) not in _PLAIN_TYPES or t.is_neg() or t.is_conj() for t in tensors):
+                return self._not_plain(fields, outs)
+            route = self._add_route(key, Route(self._type(*fields), outs, mode, exact))
 
-        route = self.routes.get(signature := tuple(key))
-        if route is None:
-            route = Route(self._type(*fields), outs, mode, exact)
-            if route.reason != selfcheck.CAPTURING:
-                if len(self.routes) >= MOST_ROUTES:
-                    self.routes.clear()
-                self.routes[signature] = route
-        elif route.neighbours:
+        if route.gpu is not None and route.gpu != torch._C._cuda_getDevice():
+            with torch.cuda.device(route.gpu):
+                return self._eager(fields, outs)
+        if route.neighbours:
             route.check_addresses(fields, outs, addresses)
-
-        if (torch.is_grad_enabled() and _differentiable(tensors)) or forward_ad._current_level >= 0:
+        if (route.differentiable and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
             return self._fall_back(fields, outs, "gradients are needed")
-        if torch._C._is_tracing():
-            return self._fall_back(fields, outs, "torch.jit.trace cannot see kernels")
-        if route.complex and any(t is not None and t.is_conj() for t in tensors):
-            return self._fall_back(fields, outs, _NOT_PLAIN)
         if route.launch is None:
             return self._without_launch(route, fields, outs)
 
         results = []
         del addresses[route.inputs :]
         for allocate, out in zip(route.allocators, outs):
-            results.append(result := allocate(fields[0]) if out is None else out)
-            addresses.append(result.data_ptr())
+            results.append(result := allocate() if out is None else out)
+            addresses.append(_address(result))
         route.launch(addresses)
         if route.neighbours:  # Autograd must learn that the caller's buffers changed.
             torch._C._increment_version(results)
@@ -95,11 +92,22 @@ class Operator:
             tally.fused += 1
         return results
 
+    def _add_route(self, key: tuple[object, ...], route: Route) -> Route:
+        if route.reason != selfcheck.CAPTURING:
+            if len(self.routes) >= MOST_KEYS:
+                self.routes.clear()
+            self.routes[key] = (route, *self.routes.get(key, ()))[:_MOST_ROUTES_PER_KEY]
+        return route
+
+    def _not_plain(self, fields: Fields, outs: Outs) -> list[Tensor]:
+        check_call(self._type(*fields), outs)
+        return self._fall_back(fields, outs, "an operand is not a plain tensor in memory")
+
     def _without_launch(self, route: Route, fields: Fields, outs: Outs) -> list[Tensor]:
         if route.in_parts is None:
             return self._fall_back(fields, outs, route.reason)
         note_fallback(f"{self.name}: {route.reason}")
-        results = route.outputs(fields[0], outs)
+        results = route.outputs(outs)
         route.in_parts(self._type(*fields), results)
         return results
 
@@ -120,10 +128,7 @@ class Operator:
 
 
 def _differentiable(fields: Fields) -> bool:
-    for field in fields:  # noqa: SIM110  # A generator would take twice as long.
-        if field is not None and isinstance(field, Tensor) and field.requires_grad:
-            return True
-    return False
+    return any(isinstance(field, Tensor) and field.requires_grad for field in fields)
 
 
 def _protected(fields: Fields, outs: Outs) -> Fields:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from ditfuse.runtime.validation import check_call, check_memory
 Outs = Sequence[Tensor | None]
 
 _MOST_PLACEMENTS = 64
+# What compiled graphs use to check their inputs and allocate: several times faster than Python.
+_guards: Any = torch._C._dynamo.guards
+matches = _guards.TensorGuards.check
 
 
 class Route:
@@ -21,13 +25,18 @@ class Route:
     def __init__(self, call: Call, outs: Outs, mode: str, exact: bool) -> None:
         self._type = type(call)
         self._results = check_call(call, outs)
-        first = call[0]
-        self.allocators = [_allocator(first, result) for result in self._results]
+        first, tensors = call[0], [t for t in (*call, *outs) if isinstance(t, Tensor)]
+        # Each checks type, dispatch keys, dtype, device, requires_grad, shape and strides.
+        self.guards = [
+            _guards.TensorGuards(t, dynamic_dims_sizes=None, dynamic_dims_strides=None) for t in tensors
+        ]
+        self.gpu = first.device.index if first.is_cuda else None
+        self.differentiable = any(tensor.requires_grad for tensor in tensors)
+        self.allocators = [_allocator(result, first.device) for result in self._results]
         self.inputs = sum(isinstance(field, Tensor) for field in call)
-        self.complex = first.is_complex()
 
         # For each given output and each tensor before it, the address gaps at which they could meet.
-        spans = [overlap.span(t) for t in (*call, *outs) if isinstance(t, Tensor) and not t.is_meta]
+        spans = [overlap.span(tensor) for tensor in tensors if not tensor.is_meta]
         self.neighbours = [
             (i, j, -spans[j], spans[i]) for i in range(self.inputs, len(spans)) for j in range(i)
         ]
@@ -37,13 +46,14 @@ class Route:
 
         self.launch: Callable[[Sequence[int]], None] | None = None
         self.in_parts: Callable[[Call, Sequence[Tensor]], None] | None = None
-        self.reason = choice.obstacle(first.device, mode) or self._choose(call, outs, exact)
+        with torch.cuda.device(-1 if self.gpu is None else self.gpu):
+            self.reason = choice.obstacle(first.device, mode) or self._choose(call, outs, exact)
 
-    def outputs(self, first: Tensor, outs: Outs) -> list[Tensor]:
-        return [make(first) if out is None else out for make, out in zip(self.allocators, outs)]
+    def outputs(self, outs: Outs) -> list[Tensor]:
+        return [allocate() if out is None else out for allocate, out in zip(self.allocators, outs)]
 
     def _choose(self, call: Call, outs: Outs, exact: bool) -> str:
-        device, results = call[0].device, self.outputs(call[0], outs)
+        device, results = call[0].device, self.outputs(outs)
         if all(result.numel() == 0 for result in results):
             self.launch = lambda addresses: None
             return ""
@@ -69,8 +79,10 @@ class Route:
             self._safe_placements.add(tuple(gaps))
 
 
-def _allocator(first: Tensor, result: Result) -> Callable[[Tensor], Tensor]:
-    """Makes a contiguous result, given the call's first tensor."""
-    if first.is_contiguous() and (first.shape, first.dtype) == (tuple(result.shape), result.dtype):
-        return torch.empty_like  # The cheapest way.
-    return functools.partial(Tensor.new_empty, size=tuple(result.shape), dtype=result.dtype)
+def _allocator(result: Result, device: torch.device) -> Callable[[], Tensor]:
+    """Makes a contiguous result. On a GPU, that must be the current device."""
+    shape = tuple(result.shape)
+    if device.type != "cuda":
+        return functools.partial(torch.empty, shape, dtype=result.dtype, device=device)
+    strides = torch.empty(shape, device="meta").stride()
+    return functools.partial(_guards._empty_strided_cuda, shape, strides, result.dtype)
