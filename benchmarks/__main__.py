@@ -1,6 +1,7 @@
 """Runs each `bench_*.py` below this folder, and writes JSON, a table and a chart."""
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -15,22 +16,36 @@ from typing import Any
 import torch
 
 from benchmarks.support import presentation
+from benchmarks.support.step_case import StepCase
 
 ROOT = Path(__file__).parent
 
 
 def find_cases(paths: list[Path], pattern: str) -> list[tuple[Path, Any]]:
-    files = sorted(f for path in paths for f in ([path] if path.is_file() else path.rglob("bench_*.py")))
+    files = sorted(
+        f for path in paths for f in ([path] if path.is_file() else path.rglob("bench_*.py"))
+    )
     found = []
     for file in sorted(files, key=lambda file: file.parent.name != "ops"):
         name = ".".join(file.resolve().relative_to(ROOT.resolve().parent).with_suffix("").parts)
         cases = importlib.import_module(name).CASES
-        found += [(file, case) for case in cases if pattern.lower() in f"{name} {case.name}".lower()]
+        found += [
+            (file, case) for case in cases if pattern.lower() in f"{name} {case.name}".lower()
+        ]
     return found
 
 
 def in_new_process(file: Path, name: str, contenders: str, **environment: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks", str(file), "-k", name, "--first-calls", contenders]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        str(file),
+        "-k",
+        name,
+        "--first-calls",
+        contenders,
+    ]
     environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"} | environment
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode:
@@ -39,44 +54,63 @@ def in_new_process(file: Path, name: str, contenders: str, **environment: str) -
 
 
 def first_calls(cases: list[tuple[Path, Any]]) -> dict[str, dict[str, float]]:
-    """Times first steps in new processes, which also fills the compilers' caches for the main run."""
+    """Times first steps in new processes, and fills the compilers' caches for the main run."""
 
-    def ours(file: Path, name: str) -> dict[str, float]:
+    def patched(file: Path, name: str) -> dict[str, float]:
         with tempfile.TemporaryDirectory() as cache:
-            return {
-                f"first_{state}_s": in_new_process(file, name, "ditfuse", TRITON_CACHE_DIR=cache)["ditfuse"]
-                for state in ("cold", "warm")
-            }
+            runs = [in_new_process(file, name, "ditfuse", TRITON_CACHE_DIR=cache) for _ in range(2)]
+        return {"first_cold_s": runs[0]["ditfuse"], "first_warm_s": runs[1]["ditfuse"]}
 
-    steps = [(file, case) for file, case in cases if hasattr(case, "sample") and case.compiled]
-    with ThreadPoolExecutor(max((os.cpu_count() or 1) * 3 // 4, 1)) as pool:
-        compiled = {c.name: pool.submit(in_new_process, f, c.name, "compile ditfuse") for f, c in steps}
-        patched = {c.name: pool.submit(ours, f, c.name) for f, c in steps}
-        warming = [pool.submit(in_new_process, f, "", "compile") for f in {f for f, c in cases if not hasattr(c, "sample")}]
-        for job in warming:
-            job.result()
-        return {n: patched[n].result() | {"first_compile_s": compiled[n].result()["compile"]} for n in patched}
+    steps = [(f, case.name) for f, case in cases if isinstance(case, StepCase) and case.compiled]
+    op_files = {(file, "") for file, case in cases if not isinstance(case, StepCase)}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        ours = list(pool.map(lambda job: patched(*job), steps))
+        jobs = [*steps, *op_files]
+        compiled = list(pool.map(lambda job: in_new_process(*job, "compile ditfuse"), jobs))
+    return {
+        name: times | {"first_compile_s": other["compile"]}
+        for (_, name), times, other in zip(steps, ours, compiled)
+    }
 
 
 def measure(cases: list[tuple[Path, Any]], output: Path) -> dict[str, Any]:
     versions = {name: metadata.version(name) for name in ("torch", "triton", "diffusers")}
-    results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": {}}
-    firsts = first_calls(cases)
-    for _, case in cases:
-        print(case.name, file=sys.stderr, flush=True)
-        results["cases"][case.name] = case.run() | firsts.get(case.name, {})
+    found: dict[str, Any] = {}
+    results = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": found}
+
+    def progress(name: str) -> None:
+        print(name, file=sys.stderr, flush=True)
         rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
         output.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n")
+        torch.compiler.reset()
+        gc.collect()  # A patched module refers to itself, so only this frees its weights.
         torch.cuda.empty_cache()
-    return results
+
+    firsts = first_calls(cases)
+    for _, case in cases:
+        found[case.name] = case.run() | firsts.get(case.name, {})
+        progress(case.name)
+    # Profiles come last: once the profiler has run, every launch in the process is slower.
+    for _, case in cases:
+        if isinstance(case, StepCase):
+            for name, profile in case.profiles().items():
+                found[case.name]["contenders"][name] |= profile
+            progress(f"profile of {case.name}")
+    return json.loads(output.read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("paths", nargs="*", type=Path, default=[ROOT], help="files or folders to run")
-    parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose module or name has it")
+    parser.add_argument(
+        "paths", nargs="*", type=Path, default=[ROOT], help="files or folders to run"
+    )
+    parser.add_argument(
+        "-k", default="", metavar="TEXT", help="only cases whose module or name has it"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
-    parser.add_argument("--publish", type=Path, metavar="JSON", help="run nothing; put these results in the docs")
+    parser.add_argument(
+        "--publish", type=Path, metavar="JSON", help="run nothing; put these results in the docs"
+    )
     parser.add_argument("--first-calls", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.publish:

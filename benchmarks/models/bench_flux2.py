@@ -7,5 +7,7 @@ from ditfuse.models.flux2 import FAMILY
 KLEIN = SAMPLES["flux2"]
 CASES = [
     StepCase("FLUX.2 klein 4B, 1024²", FAMILY, KLEIN),
-    StepCase("FLUX.2 klein 4B, 512²", FAMILY, dataclasses.replace(KLEIN, grid=(1, 32, 32)), rounds=15),
+    StepCase(
+        "FLUX.2 klein 4B, 512²", FAMILY, dataclasses.replace(KLEIN, grid=(1, 32, 32)), rounds=15
+    ),
 ]

@@ -1,5 +1,3 @@
-
-
 from benchmarks.support.step_case import StepCase
 from ditfuse.cli.samples import SAMPLES
 from ditfuse.models.qwen_image import FAMILY

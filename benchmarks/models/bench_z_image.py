@@ -1,5 +1,3 @@
-
-
 from benchmarks.support.step_case import StepCase
 from ditfuse.cli.samples import SAMPLES
 from ditfuse.models.z_image import FAMILY

@@ -27,15 +27,21 @@ def eager_wan(x: Tensor, scale: Tensor, shift: Tensor, *table: Tensor) -> Tensor
     return eager_modulate(x.float(), table[0] + scale, table[1] + shift).to(x.dtype)
 
 
-def eager_z_image(x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Tensor) -> list[Tensor]:
+def eager_z_image(
+    x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Tensor
+) -> list[Tensor]:
     def norm(z: Tensor) -> Tensor:
-        return (z * torch.rsqrt(z.float().pow(2).mean(-1, keepdim=True) + 1e-5)).to(z.dtype) * weight
+        return (z * torch.rsqrt(z.float().pow(2).mean(-1, keepdim=True) + 1e-5)).to(
+            z.dtype
+        ) * weight
 
     x = x + gate * norm(y)
     return [x, norm(x) * (1 + scale)]
 
 
-def z_image_keywords(x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Tensor) -> dict[str, object]:
+def z_image_keywords(
+    x: Tensor, y: Tensor, gate: Tensor, scale: Tensor, weight: Tensor
+) -> dict[str, object]:
     norm = Norm("rms", 1e-5, weight, rounding="before_weight")
     return {"x": x, "update": y, "gate": gate, "scale": scale, "norm": norm, "update_norm": norm}
 

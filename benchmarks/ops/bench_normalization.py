@@ -15,7 +15,11 @@ def rms(rows: int, width: int, others: dict[str, Peer]) -> OpCase:
         lambda: [noise(rows, width), noise(width)],
         rms_norm,
         lambda x, w: F.rms_norm(x, [width], w, 1e-6),
-        others | {"Liger": liger, "FlagGems": Peer("flag_gems:rms_norm", lambda x, w: (x, [width], w, 1e-6))},
+        others
+        | {
+            "Liger": liger,
+            "FlagGems": Peer("flag_gems:rms_norm", lambda x, w: (x, [width], w, 1e-6)),
+        },
     )
 
 
@@ -33,7 +37,9 @@ CASES = [
                 lambda x, w, b: (x, w, b, 1e-5),
                 lambda result: result[0],
             ),
-            "FlagGems": Peer("flag_gems:layer_norm", lambda x, w, b: (x, [5120], w, b), lambda result: result[0]),
+            "FlagGems": Peer(
+                "flag_gems:layer_norm", lambda x, w, b: (x, [5120], w, b), lambda result: result[0]
+            ),
         },
     ),
 ]

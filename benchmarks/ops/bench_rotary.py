@@ -39,10 +39,14 @@ def eager_qwen(x: Tensor, weight: Tensor, freqs: Tensor) -> Tensor:
 
 def eager_ltx(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = rms(x, weight).float().chunk(2, -1)
-    return torch.cat([torch.addcmul(a * cos, -sin, b), torch.addcmul(b * cos, sin, a)], -1).to(x.dtype)
+    return torch.cat([torch.addcmul(a * cos, -sin, b), torch.addcmul(b * cos, sin, a)], -1).to(
+        x.dtype
+    )
 
 
-def keywords(q: Tensor, k: Tensor, wq: Tensor, wk: Tensor, rope: Rope, rounding: str = "output") -> dict[str, object]:
+def keywords(
+    q: Tensor, k: Tensor, wq: Tensor, wk: Tensor, rope: Rope, rounding: str = "output"
+) -> dict[str, object]:
     q_norm, k_norm = Norm("rms", 1e-6, wq, None, rounding), Norm("rms", 1e-6, wk, None, rounding)
     return {"q": q, "k": k, "q_norm": q_norm, "k_norm": k_norm, "rope": rope}
 
@@ -58,8 +62,15 @@ CASES = [
         lambda: qk(4608, 24, 128) + tables(4608, 64),
         qk_norm_rope,
         eager_flux,
-        sglang("flux2_strided_qknorm_rope", lambda *t: (*t[:4], torch.cat([t[4][:, ::2], t[5][:, ::2]], -1), 1e-6))
-        | {"comfy-kitchen": Peer("comfy_kitchen:rms_rope", lambda *t: (*t[:2], matrices(*t[4:]), *t[2:4]))},
+        sglang(
+            "flux2_strided_qknorm_rope",
+            lambda *t: (*t[:4], torch.cat([t[4][:, ::2], t[5][:, ::2]], -1), 1e-6),
+        )
+        | {
+            "comfy-kitchen": Peer(
+                "comfy_kitchen:rms_rope", lambda *t: (*t[:2], matrices(*t[4:]), *t[2:4])
+            )
+        },
         keywords=lambda *t: keywords(*t[:4], Rope(*t[4:])),
     ),
     OpCase(
@@ -95,8 +106,14 @@ CASES = [
         lambda: [noise(1, 4608, 24, 128), *tables(4608, 64)],
         apply_rope,
         turn,
-        sglang("apply_rotary_embedding", lambda x, *rope: (x, *(t[:, ::2].contiguous() for t in rope)))
-        | {"comfy-kitchen": Peer("comfy_kitchen:apply_rope1", lambda x, *rope: (x, matrices(*rope)))},
+        sglang(
+            "apply_rotary_embedding", lambda x, *rope: (x, *(t[:, ::2].contiguous() for t in rope))
+        )
+        | {
+            "comfy-kitchen": Peer(
+                "comfy_kitchen:apply_rope1", lambda x, *rope: (x, matrices(*rope))
+            )
+        },
         keywords=lambda x, cos, sin: {"x": x, "rope": Rope(cos, sin)},
     ),
 ]

@@ -35,18 +35,38 @@ def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
         ours, eager, compiled = (others.pop(key) for key in ("ditfuse", "eager", "compile"))
         peers = ", ".join(f"{peer} {_timed(times, 'device_us')}" for peer, times in others.items())
         best = min(other["device_us"] for other in (eager, compiled, *others.values()))
-        device.append([
-            name, f"{case['copy_us']:.1f}", _timed(ours, "device_us"), f"{_share(case):.0%}",
-            f"{eager['device_us']:.1f}", _timed(compiled, "device_us"), peers, f"{ours['device_us'] / best:.2f}",
-        ])  # fmt: skip
+        device.append(
+            [
+                name,
+                f"{case['copy_us']:.1f}",
+                _timed(ours, "device_us"),
+                f"{_share(case):.0%}",
+                f"{eager['device_us']:.1f}",
+                _timed(compiled, "device_us"),
+                peers,
+                f"{ours['device_us'] / best:.2f}",
+            ]
+        )
         ratio = ours["host_us"] / case["add_host_us"]
-        host.append([name, *(f"{c['host_us']:.1f}" for c in (ours, eager, compiled)), f"{ratio:.1f}"])
+        host.append(
+            [name, *(f"{c['host_us']:.1f}" for c in (ours, eager, compiled)), f"{ratio:.1f}"]
+        )
     shares = [_share(case) for case in ops.values()]
     summary = (
-        f"Share of the copy's speed: geometric mean {statistics.geometric_mean(shares):.1%}, lowest {min(shares):.1%}. "
-        f"Most memory beyond an op's outputs: {max(case['extra_bytes'] for case in ops.values())} bytes."
+        f"Share of the copy's speed: geometric mean {statistics.geometric_mean(shares):.1%}, "
+        f"lowest {min(shares):.1%}. Most memory beyond an op's outputs: "
+        f"{max(case['extra_bytes'] for case in ops.values())} bytes."
     )
-    header = ["Op", "Copy", "ditfuse", "Share of copy", "Eager", "compile", "Peers", "ditfuse ÷ best other"]
+    header = [
+        "Op",
+        "Copy",
+        "ditfuse",
+        "Share of copy",
+        "Eager",
+        "compile",
+        "Peers",
+        "ditfuse ÷ best other",
+    ]
     return {
         "ops": f"{_table(header, device)}\n\n{summary}",
         "host": _table(["Op", "ditfuse", "Eager", "compile", "ditfuse ÷ `torch.add`"], host),
@@ -57,25 +77,52 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     times, splits, memory, firsts = [], [], [], []
     for name, case in steps.items():
         stock, compiled, ours = (case["contenders"].get(key) for key in _STEP_CONTENDERS)
-        against = [f"{ours[key] / compiled[key]:.2f}" if compiled else "" for key in ("step_ms", "glue_ms")]
-        times.append([
-            name, f"{stock['step_ms']:.1f}", _timed(compiled, "step_ms"), _timed(ours, "step_ms"),
-            f"{stock['step_ms'] / ours['step_ms']:.2f} ×", *against, sum(case["fallbacks"].values()),
-        ])  # fmt: skip
+        against = [
+            f"{ours[key] / compiled[key]:.2f}" if compiled else "" for key in ("step_ms", "glue_ms")
+        ]
+        times.append(
+            [
+                name,
+                f"{stock['step_ms']:.1f}",
+                _timed(compiled, "step_ms"),
+                _timed(ours, "step_ms"),
+                f"{stock['step_ms'] / ours['step_ms']:.2f} ×",
+                *against,
+                sum(case["fallbacks"].values()),
+            ]
+        )
         parts = "{matmul_ms:.1f} + {attention_ms:.1f} + {glue_ms:.1f} ({launches})"
         splits.append([name, *(parts.format(**c) if c else "" for c in (stock, compiled, ours))])
         weights, peaks = case["weight_bytes"], (stock["peak_bytes"], ours["peak_bytes"])
-        memory.append([
-            name, f"{weights / 2**20:.0f}", *(f"{c['peak_bytes'] / 2**20:.0f}" if c else "" for c in (stock, compiled, ours)),
-            f"{peaks[1] / peaks[0]:.2f}", f"{(weights + peaks[1]) / (weights + peaks[0]):.2f}",
-        ])  # fmt: skip
+        memory.append(
+            [
+                name,
+                f"{weights / 2**20:.0f}",
+                *(f"{c['peak_bytes'] / 2**20:.0f}" if c else "" for c in (stock, compiled, ours)),
+                f"{peaks[1] / peaks[0]:.2f}",
+                f"{(weights + peaks[1]) / (weights + peaks[0]):.2f}",
+            ]
+        )
         if "first_cold_s" in case:
-            firsts.append([name, *(f"{case[key]:.2f}" for key in ("patch_s", "first_cold_s", "first_warm_s", "first_compile_s"))])
+            firsts.append(
+                [
+                    name,
+                    *(
+                        f"{case[key]:.2f}"
+                        for key in ("patch_s", "first_cold_s", "first_warm_s", "first_compile_s")
+                    ),
+                ]
+            )
     three = ["Stock", "compile", "ditfuse"]
     return {
-        "steps": _table(["Model", *three, "Speed-up", "Time ÷ compile's", "Glue ÷ compile's", "Fallbacks"], times),
+        "steps": _table(
+            ["Model", *three, "Speed-up", "Time ÷ compile's", "Glue ÷ compile's", "Fallbacks"],
+            times,
+        ),
         "split": _table(["Model", *three], splits),
-        "memory": _table(["Model", "Weights", *three, "ditfuse ÷ stock", "The same with weights"], memory),
+        "memory": _table(
+            ["Model", "Weights", *three, "ditfuse ÷ stock", "The same with weights"], memory
+        ),
         "first": _table(["Model", "`patch`", "Empty cache", "Warm cache", "compile"], firsts),
     }
 
@@ -93,10 +140,17 @@ def chart(results: Results, path: Path) -> None:
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    steps = {name: c["contenders"] for name, c in _cases(results, "step").items() if "compile" in c["contenders"]}
+    steps = {
+        name: c["contenders"]
+        for name, c in _cases(results, "step").items()
+        if "compile" in c["contenders"]
+    }
     if steps:
         names, label = list(steps), "Speed of one step, relative to stock"
-        bars = {key: [c["stock"]["step_ms"] / c[key]["step_ms"] for c in steps.values()] for key in _STEP_CONTENDERS}
+        bars = {
+            key: [c["stock"]["step_ms"] / c[key]["step_ms"] for c in steps.values()]
+            for key in _STEP_CONTENDERS
+        }
     else:
         names, label = list(ops := _cases(results, "op")), "Share of a copy's speed"
         bars = {"ditfuse": [_share(case) for case in ops.values()]}
@@ -105,7 +159,12 @@ def chart(results: Results, path: Path) -> None:
     for place, (key, values) in enumerate(bars.items()):
         rows = [row + (place + 0.5 - len(bars) / 2) * 0.27 for row in range(len(names))]
         legend = {"compile": "compile_repeated_blocks"}.get(key, key)
-        axes.bar_label(axes.barh(rows, values, 0.27, color=_STEP_CONTENDERS[key], label=legend), fmt="%.2f", padding=2, fontsize=8)
+        axes.bar_label(
+            axes.barh(rows, values, 0.27, color=_STEP_CONTENDERS[key], label=legend),
+            fmt="%.2f",
+            padding=2,
+            fontsize=8,
+        )
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.set_xlabel(f"{label} ({results['device']}, bf16, random weights)")
@@ -117,7 +176,12 @@ def chart(results: Results, path: Path) -> None:
 
 def filled(text: str, sections: dict[str, str]) -> str:
     """`text` with each `<!-- name -->` … `<!-- end -->` holding that section."""
-    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{sections[m[1]]}\n<!-- end -->", text, flags=re.DOTALL)
+    return re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda m: f"<!-- {m[1]} -->\n{sections[m[1]]}\n<!-- end -->",
+        text,
+        flags=re.DOTALL,
+    )
 
 
 def publish(source: Path, repository: Path) -> None:

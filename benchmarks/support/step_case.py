@@ -41,23 +41,26 @@ class StepCase:
         for name in ["compile"] * self.compiled + ["ditfuse"]:
             models[name] = copy.deepcopy(stock, {id(p): p for p in stock.parameters()})
         if self.compiled:
-            blocks = [type(stock.get_submodule("transformer_blocks.0")).__name__] if not stock._repeated_blocks else []
-            models["compile"]._repeated_blocks = stock._repeated_blocks or blocks  # SD3 lists none.
+            if not stock._repeated_blocks:  # SD3 lists none.
+                models["compile"]._repeated_blocks = [type(stock.transformer_blocks[0]).__name__]
             models["compile"].compile_repeated_blocks(dynamic=False)
-        return models["ditfuse"], {name: functools.partial(m, **inputs) for name, m in models.items()}
+        return models["ditfuse"], {
+            name: functools.partial(m, **inputs) for name, m in models.items()
+        }
 
     def first_calls(self, names: list[str]) -> dict[str, float]:
         """Seconds by which each contender's first step in this process exceeds its second.
 
         Kernels are compiled once for each kind of block, so two of each are enough.
         """
-        ours, steps = self._steps(self.sample.shallow(min(self.rounds, 2)))
+        ours, steps = self._steps(self.sample.shallow(2))
         steps["stock"]()
         patch(ours)
-        return {n: timing.wall_time(steps[n]) - timing.wall_time(steps[n]) for n in names if n in steps}
+        return {
+            n: timing.wall_time(steps[n]) - timing.wall_time(steps[n]) for n in names if n in steps
+        }
 
     def run(self) -> dict[str, Any]:
-        torch.compiler.reset()
         ours, steps = self._steps(self.sample)
         patch_seconds = timing.wall_time(lambda: patch(ours))
         outputs = {name: tree_leaves(step()) for name, step in steps.items()}
@@ -69,7 +72,6 @@ class StepCase:
             name: {
                 "step_ms": 1e3 * statistics.median(times[name]),
                 "same_bits": all(map(same_bits, outputs[name], outputs["stock"])),
-                **_profile(step),
             }
             for name, step in steps.items()
         }
@@ -82,6 +84,13 @@ class StepCase:
             "contenders": contenders,
         }
 
+    def profiles(self) -> dict[str, dict[str, float]]:
+        ours, steps = self._steps(self.sample)
+        patch(ours)
+        for step in steps.values():
+            timing.wall_time(step)
+        return {name: _profile(step) for name, step in steps.items()}
+
 
 def _profile(step: timing.Thunk) -> dict[str, float]:
     """Device time by kind, launches, and the peak of memory beyond weights and inputs."""
@@ -92,7 +101,9 @@ def _profile(step: timing.Thunk) -> dict[str, float]:
     found = {f"{kind}_ms": 0.0 for kind in _KINDS} | {"launches": 0}
     for event in profiler.profiler.kineto_results.events():
         if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
-            kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(event.name())), "glue")
+            kind = next(
+                (kind for kind, pattern in _KINDS.items() if pattern.search(event.name())), "glue"
+            )
             found[f"{kind}_ms"] += event.duration_ns() / 1e6
             found["launches"] += 1
     return found | {"peak_bytes": torch.cuda.max_memory_allocated() - resting}

@@ -42,7 +42,10 @@ def device_time(thunks: Sequence[Thunk]) -> float:
 def copy_time(moved: int) -> float:
     """µs to move that many bytes, half read and half written, by the faster of two plain copies."""
     sources = [torch.randn(moved // 8, device="cuda") for _ in range(rotations(moved))]
-    return min(device_time([source.clone for source in sources]), device_time([source.neg for source in sources]))
+    return min(
+        device_time([source.clone for source in sources]),
+        device_time([source.neg for source in sources]),
+    )
 
 
 def rotations(moved: int) -> int:

@@ -22,12 +22,24 @@ def calls():
     def t(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)
 
-    x, p, q, table = t(2, 16, 3072), t(2, 1, 3072), t(2, 16, 24, 128), t(16, 128, dtype=torch.float32)
-    qk_norm = {"q_kind": "rms", "q_rounding": "output", "k_kind": "rms", "k_rounding": "before_weight"}
+    x, p, q, table = (
+        t(2, 16, 3072),
+        t(2, 1, 3072),
+        t(2, 16, 24, 128),
+        t(16, 128, dtype=torch.float32),
+    )
+    qk_norm = {
+        "q_kind": "rms",
+        "q_rounding": "output",
+        "k_kind": "rms",
+        "k_rounding": "before_weight",
+    }
     return {
         "row": RowCall(x, x, p, p, p, kind="layer", rounding="output"),
         "widest row": RowCall(t(16, WIDEST), kind="rms", rounding="output"),
-        "head": HeadCall(q, q, table, table, t(128), None, t(128), None, "adjacent", None, "products", **qk_norm),
+        "head": HeadCall(
+            q, q, table, table, t(128), None, t(128), None, "adjacent", None, "products", **qk_norm
+        ),
         "swiglu": ActivationCall(x, None, "silu", packed=True),
         "gelu": ActivationCall(x, None, "gelu_tanh"),
         "copy": CopyCall(x, "heads", 24),
@@ -42,15 +54,20 @@ def cuda_facts(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+        usage = subprocess.check_output(
+            [knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True
+        )
     ptx = kernel.asm["ptx"]
     # Before sm_90 a lone bf16 product or sum is an fma too, with -0 or 1 as an operand.
-    neutral = set(re.findall(r"mov\.b(?:16|32)\s+(%\w+), (?:0x8000|0x3F80|-2147450880|1065369472)\b", ptx))
+    neutral = set(
+        re.findall(r"mov\.b(?:16|32)\s+(%\w+), (?:0x8000|0x3F80|-2147450880|1065369472)\b", ptx)
+    )
     fmas = re.findall(r"fma\.rn\.bf16\S*\s+%\w+, (%\w+), (%\w+), (%\w+)", ptx)
     return {
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[248]\.b(32|64)", ptx)),
-        "fused": sum(not neutral & set(operands) for operands in fmas) + len(re.findall(r"(mul|add)\.bf16", ptx)),
+        "fused": sum(not neutral & set(operands) for operands in fmas)
+        + len(re.findall(r"(mul|add)\.bf16", ptx)),
     }
 
 
@@ -69,16 +86,24 @@ def main(name):
 
     from ditfuse.runtime import compiler
 
-    target = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
+    target = (
+        GPUTarget("hip", name, 64)
+        if name.startswith("gfx")
+        else GPUTarget("cuda", int(name[3:]), 32)
+    )
     inspect = hip_facts if target.backend == "hip" else cuda_facts
     facts, variants = {}, {}
     for label, call in calls().items():
         launch = call.plan([torch.empty(r.shape, dtype=r.dtype) for r in call.check()]).launch
         variants[label] = compiler.variant(launch)
-        facts[label] = inspect(compiler.build(*variants[label], target)) | {"threads": launch.warps * target.warp_size}
+        facts[label] = inspect(compiler.build(*variants[label], target)) | {
+            "threads": launch.warps * target.warp_size
+        }
     if name == "sm_90":
         real = triton.compile
-        triton.compile = lambda source, target, options: real(source, target, options | {"enable_fp_fusion": True})
+        triton.compile = lambda source, target, options: real(
+            source, target, options | {"enable_fp_fusion": True}
+        )
         facts["with fusion on"] = inspect(compiler.build(*variants["row"], target))
     print(json.dumps(facts))
 

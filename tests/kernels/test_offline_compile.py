@@ -11,7 +11,9 @@ from tests.kernels import offline
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_every_template_compiles_cleanly(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    result = subprocess.run([sys.executable, offline.__file__, target], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, offline.__file__, target], env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     facts = json.loads(result.stdout)
     if target == "sm_90":  # Shows that the search for fused instructions can find one.

@@ -17,7 +17,11 @@ NORMS = {"layer": Norm("layer"), "rms": Norm("rms"), "mean": Norm("rms", roundin
 def modelled(name, x):
     if name == "layer":
         return np.hstack(cuda_order.layer_norm_statistics(x, 1e-6))
-    scale = cuda_order.rms_norm_scale(x, 1e-6) if name == "rms" else 1 / np.sqrt(cuda_order.mean(x * x) + np.float32(1e-6))
+    scale = (
+        cuda_order.rms_norm_scale(x, 1e-6)
+        if name == "rms"
+        else 1 / np.sqrt(cuda_order.mean(x * x) + np.float32(1e-6))
+    )
     return np.hstack([np.zeros_like(scale), scale])
 
 
@@ -43,8 +47,12 @@ def test_the_model_tells_orders_apart():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize(("name", "rows"), [("layer", 256), ("rms", 256), ("mean", 256), ("mean", 3)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("layer", 256), ("rms", 256), ("mean", 256), ("mean", 3)]
+)
 def test_order_is_pytorchs(name, rows, width):
-    for dtype in (torch.float32,) if name == "mean" else (torch.bfloat16, torch.float16, torch.float32):
+    for dtype in (
+        (torch.float32,) if name == "mean" else (torch.bfloat16, torch.float16, torch.float32)
+    ):
         x = torch.empty(rows, width, dtype=dtype, device="cuda")
         assert has_pytorch_statistics(x.device, plan_norm(NORMS[name], x, width).stage, dtype, rows)

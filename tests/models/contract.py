@@ -17,6 +17,7 @@ from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
+from ditfuse.cli.demo import on_random_weights
 from ditfuse.models.patcher import patch, report, unpatch
 from ditfuse.runtime.choice import backend
 from tests.models.ranks import run_on_two_ranks
@@ -27,16 +28,21 @@ either_order = pytest.mark.parametrize("order", ["before", "after"])
 
 
 def attentions(model):
-    return [m for name, m in model.named_modules() if hasattr(m, "processor") and "refiner_blocks" not in name]
+    return [
+        m
+        for name, m in model.named_modules()
+        if hasattr(m, "processor") and "refiner_blocks" not in name
+    ]
 
 
 def block_linears(model):
     return [
         name
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and any(part.isdigit() for part in name.split(".")[1:2])
+        if isinstance(module, torch.nn.Linear)
+        and any(part.isdigit() for part in name.split(".")[1:2])
         and "embedder" not in name
-    ]  # fmt: skip
+    ]
 
 
 @contextlib.contextmanager
@@ -119,7 +125,10 @@ class FamilyContract:
 
     @either_order
     def test_attention_backend(self, rig, order, monkeypatch):
-        registry, name = attention_dispatch._AttentionBackendRegistry, attention_dispatch.AttentionBackendName._NATIVE_MATH
+        registry, name = (
+            attention_dispatch._AttentionBackendRegistry,
+            attention_dispatch.AttentionBackendName._NATIVE_MATH,
+        )
         monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
         native = registry._backends[attention_dispatch.AttentionBackendName.NATIVE]
         monkeypatch.setitem(registry._backends, name, lambda **arguments: 0.5 * native(**arguments))
@@ -136,11 +145,16 @@ class FamilyContract:
             if kind == "model":
                 accelerate.cpu_offload_with_hook(model.cpu(), rig.device)
             elif kind == "sequential":
-                accelerate.cpu_offload(model.cpu(), rig.device, offload_buffers=len(model._parameters) > 0)
+                accelerate.cpu_offload(
+                    model.cpu(), rig.device, offload_buffers=len(model._parameters) > 0
+                )
             else:
                 disk = str(tmp_path_factory.mktemp("weights")) if order == "before" else None
                 options = {"num_blocks_per_group": 1} if kind == "block_level" else {}
-                options |= {"use_stream": rig.device == "cuda" and not disk, "offload_to_disk_path": disk}
+                options |= {
+                    "use_stream": rig.device == "cuda" and not disk,
+                    "offload_to_disk_path": disk,
+                }
                 apply_group_offloading(model.cpu(), rig.device, offload_type=kind, **options)
 
         rig.enable(offload, order)
@@ -160,7 +174,10 @@ class FamilyContract:
     def test_quantised_linears(self, rig, order):
         ao = pytest.importorskip("torchao.quantization")
         names = block_linears(rig.stock)
-        rig.enable(lambda m: ao.quantize_(m, ao.Int8WeightOnlyConfig(), lambda _, name: name in names), order)
+        rig.enable(
+            lambda m: ao.quantize_(m, ao.Int8WeightOnlyConfig(), lambda _, name: name in names),
+            order,
+        )
         assert type(rig.twin.get_submodule(names[0]).weight) is not torch.nn.Parameter
         rig.assert_same()
         assert report(rig.twin).reasons == {}
@@ -170,7 +187,10 @@ class FamilyContract:
         rig = self.cacheable_rig(device)
         config = diffusers.FirstBlockCacheConfig(threshold=10.0)
         rig.enable(lambda model: apply_first_block_cache(model, config), order)
-        with CacheMixin.cache_context(rig.stock, "steps"), CacheMixin.cache_context(rig.twin, "steps"):
+        with (
+            CacheMixin.cache_context(rig.stock, "steps"),
+            CacheMixin.cache_context(rig.twin, "steps"),
+        ):
             rig.assert_same()
             computed = report(rig.twin).fused
             rig.assert_same(**{rig.sample.latent_key: rig.inputs[rig.sample.latent_key] * 1.1})
@@ -186,7 +206,11 @@ class FamilyContract:
 
                 def hook(module, arguments, output, name=name):
                     log.setdefault(name, []).extend(tensors_of(output))
-                    return output * 0.75 if isinstance(output, torch.Tensor) and output.is_floating_point() else None
+                    return (
+                        output * 0.75
+                        if isinstance(output, torch.Tensor) and output.is_floating_point()
+                        else None
+                    )
 
                 module.register_forward_hook(hook)
 
@@ -218,10 +242,14 @@ class FamilyContract:
     def test_a_training_step_with_checkpointing(self, rig, order):
         rig.enable(lambda model: model.train().enable_gradient_checkpointing(), order)
         for model in (rig.stock, rig.twin):
-            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # Deterministic.
+            with torch.nn.attention.sdpa_kernel(
+                torch.nn.attention.SDPBackend.MATH
+            ):  # Deterministic.
                 sum(y.float().square().mean() for y in tensors_of(model(**rig.inputs))).backward()
             torch.optim.SGD(model.parameters(), lr=0.01).step()
-        assert_same_bits(*([p.grad for p in m.parameters() if p.grad is not None] for m in (rig.twin, rig.stock)))
+        assert_same_bits(
+            *([p.grad for p in m.parameters() if p.grad is not None] for m in (rig.twin, rig.stock))
+        )
         assert all("gradients are needed" in reason for reason in report(rig.twin).reasons)
         rig.assert_same()
 
@@ -234,13 +262,17 @@ class FamilyContract:
     def test_compiled_blocks_keep_eagers_bits(self, rig, order):
         torch.compiler.reset()
         with torch.no_grad(), backend("auto" if rig.device == "cuda" else "triton"):
-            # The model of CUDA's arithmetic cannot be traced, so a CPU compares with uncompiled kernels.
-            expected = (rig.stock if rig.device == "cuda" else patch(copy.deepcopy(rig.stock)))(**rig.inputs)
+            # The model of CUDA's arithmetic cannot be traced: a CPU compares kernels with kernels.
+            expected = (rig.stock if rig.device == "cuda" else patch(copy.deepcopy(rig.stock)))(
+                **rig.inputs
+            )
             if order == "after":
                 patch(rig.twin)
             names = [recipe.stock_class.__name__ for recipe in self.family.blocks]
             rig.twin._repeated_blocks = [name for name in names if "Block" in name]
-            rig.twin.compile_repeated_blocks(fullgraph=True, backend="inductor" if rig.device == "cuda" else "eager")
+            rig.twin.compile_repeated_blocks(
+                fullgraph=True, backend="inductor" if rig.device == "cuda" else "eager"
+            )
             assert_same_bits(patch(rig.twin)(**rig.inputs), expected)
         assert report(rig.twin).fused >= 5
         assert report(rig.twin).reasons == {}
@@ -270,7 +302,11 @@ class FamilyContract:
         """Inputs that stock would otherwise make on the host during a step."""
         return {}
 
-    @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["deepcopy", "pickle"])
+    @pytest.mark.parametrize(
+        "duplicate",
+        [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))],
+        ids=["deepcopy", "pickle"],
+    )
     def test_a_copy_runs_its_own_weights(self, rig, duplicate):
         original = patch(rig.twin)
         rig.twin = duplicate(original)
@@ -282,8 +318,15 @@ class FamilyContract:
     def test_saves_as_a_stock_model(self, rig, tmp_path):
         rig.stock.save_pretrained(tmp_path / "stock")
         patch(rig.twin).save_pretrained(tmp_path / "patched")
-        stock, patched = ({f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("stock", "patched"))
+        stock, patched = (
+            {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("stock", "patched")
+        )
         assert patched == stock != {}
+
+    @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU it takes the published size")
+    def test_the_demo(self, capsys):
+        assert on_random_weights(self.sample, steps=2)
+        assert self.sample.title in capsys.readouterr().out
 
     def test_unpatch_leaves_nothing_behind(self, rig):
         def attributes():

@@ -1,4 +1,3 @@
-
 import torch
 
 from ditfuse.cli.samples import SAMPLES
@@ -25,7 +24,9 @@ class TestFlux(FamilyContract, ContextParallelContract):
     @either_order
     def test_ip_adapter(self, rig, order):
         def adapt(model):
-            processor = flux.stock.FluxIPAdapterAttnProcessor(256, 32, device=rig.device, dtype=rig.dtype)
+            processor = flux.stock.FluxIPAdapterAttnProcessor(
+                256, 32, device=rig.device, dtype=rig.dtype
+            )
             model.transformer_blocks[0].attn.set_processor(processor)
 
         rig.enable(adapt, order)

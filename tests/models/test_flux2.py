@@ -30,7 +30,9 @@ class TestFlux2(FamilyContract, ContextParallelContract):
         rig = Rig(self.sample.small(), device)
         rig.enable(use_cache, order)
         extract = {"kv_cache_mode": "extract", "num_ref_tokens": 4}
-        (expected, stock_cache), (actual, cache) = (rig.run(m, **extract) for m in (rig.stock, rig.twin))
+        (expected, stock_cache), (actual, cache) = (
+            rig.run(m, **extract) for m in (rig.stock, rig.twin)
+        )
         assert_same_bits(actual, expected)
         assert_same_bits(
             rig.run(rig.twin, kv_cache=cache, kv_cache_mode="cached"),
@@ -47,7 +49,10 @@ class TestFlux2(FamilyContract, ContextParallelContract):
         x = 60000 + 100 * rig.noise(2, 8, 256)
         parameters = torch.cat([rig.noise(2, 512), torch.full((2, 256), 1e4).to(x)], 1)
         with on_kernels():
-            expected, actual = (m.single_transformer_blocks[0](x, None, parameters) for m in (rig.stock, patch(rig.twin)))
+            expected, actual = (
+                m.single_transformer_blocks[0](x, None, parameters)
+                for m in (rig.stock, patch(rig.twin))
+            )
         assert expected.max() == 65504
         assert_same_bits(actual, expected)
         assert report(rig.twin).fused > 0
@@ -60,8 +65,15 @@ class TestFlux2(FamilyContract, ContextParallelContract):
                 called.add(function.__name__)
                 return function(*args, **(kwargs or {}))
 
-        image, text, tables = rig.noise(1, 12, 256), rig.noise(1, 8, 256), rig.noise(2, 20, 128).float()
-        double, single = patch(rig.twin).transformer_blocks[0], rig.twin.single_transformer_blocks[0]
+        image, text, tables = (
+            rig.noise(1, 12, 256),
+            rig.noise(1, 8, 256),
+            rig.noise(2, 20, 128).float(),
+        )
+        double, single = (
+            patch(rig.twin).transformer_blocks[0],
+            rig.twin.single_transformer_blocks[0],
+        )
         parameters = rig.noise(2, 1, 6 * 256)
 
         def blocks():
@@ -82,7 +94,8 @@ class TestFlux2(FamilyContract, ContextParallelContract):
         for steps in (4, 28):
             with torch.no_grad():
                 expected, actual = (
-                    [*denoise(self.sample, model, rig.inputs, steps)][-1] for model in (rig.stock, rig.twin)
+                    [*denoise(self.sample, model, rig.inputs, steps)][-1]
+                    for model in (rig.stock, rig.twin)
                 )
             assert expected.isfinite().all()
             assert_same_bits(actual, expected)
@@ -100,5 +113,7 @@ class TestFlux2(FamilyContract, ContextParallelContract):
         ids=["odd resolution", "fp16", "klein 9B", "dev"],
     )
     def test_other_sizes(self, changes, config, dtype):
-        sample = dataclasses.replace((self.sample.shallow(2) if config else self.sample).with_config(**config), **changes)
+        sample = dataclasses.replace(
+            (self.sample.shallow(2) if config else self.sample).with_config(**config), **changes
+        )
         Rig(sample, "cuda", dtype, batch=1).assert_all_fused()

@@ -1,4 +1,3 @@
-
 import pytest
 
 from ditfuse.cli.samples import SAMPLES
@@ -11,9 +10,13 @@ class TestHunyuanVideo(FamilyContract):
     family, sample = hunyuan_video.FAMILY, SAMPLES["hunyuan-video"]
 
     def test_the_first_frame_takes_other_parameters(self, device):
-        sample = self.sample.small().with_config(image_condition_type="token_replace", num_single_layers=2)
+        sample = self.sample.small().with_config(
+            image_condition_type="token_replace", num_single_layers=2
+        )
         Rig(sample, device).assert_all_fused()
 
     @pytest.mark.gpu
     def test_token_replace_at_published_width(self):
-        Rig(self.sample.shallow(1).with_config(image_condition_type="token_replace"), "cuda").assert_all_fused()
+        Rig(
+            self.sample.shallow(1).with_config(image_condition_type="token_replace"), "cuda"
+        ).assert_all_fused()

@@ -9,7 +9,8 @@ from tests.models.contract import ContextParallelContract, FamilyContract
 from tests.models.rig import Rig
 
 LATER_MODELS = dict.fromkeys(
-    ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"), True
+    ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"),
+    True,
 )
 
 
@@ -21,12 +22,20 @@ class TestLTX2(FamilyContract, ContextParallelContract):
 
     def test_interleaved_pairs_and_a_timestep_for_each_token(self, device):
         rig = Rig(self.sample.small().with_config(rope_type="interleaved"), device)
-        timesteps = {"timestep": 1000 * torch.rand(2, 12, device=device), "audio_timestep": rig.inputs["timestep"]}
+        timesteps = {
+            "timestep": 1000 * torch.rand(2, 12, device=device),
+            "audio_timestep": rig.inputs["timestep"],
+        }
         rig.assert_all_fused(**timesteps, use_cross_timestep=True)
 
-    @pytest.mark.parametrize("kept", [[0.0, 0.0], [1.0, 0.0]], ids=["all perturbed", "one perturbed"])
+    @pytest.mark.parametrize(
+        "kept", [[0.0, 0.0], [1.0, 0.0]], ids=["all perturbed", "one perturbed"]
+    )
     def test_head_gates_text_modulation_and_perturbation(self, device, kept):
-        rig = Rig(self.sample.small().with_config(**LATER_MODELS, use_prompt_adaln_single=any(kept)), device)
+        rig = Rig(
+            self.sample.small().with_config(**LATER_MODELS, use_prompt_adaln_single=any(kept)),
+            device,
+        )
         mask = torch.tensor(kept).to(device, rig.dtype)
         rig.assert_all_fused(spatio_temporal_guidance_blocks=[0], perturbation_mask=mask)
 
@@ -37,7 +46,9 @@ class TestLTX2(FamilyContract, ContextParallelContract):
         pytest.skip("stock's FirstBlockCache does not work on this family")
 
     def without_host_copies(self, rig):
-        return {"video_coords": rig.stock.rope.prepare_video_coords(2, *rig.sample.grid, rig.device)}
+        return {
+            "video_coords": rig.stock.rope.prepare_video_coords(2, *rig.sample.grid, rig.device)
+        }
 
     def parallel_sample(self):
         return self.sample.small().with_config(rope_type="interleaved")

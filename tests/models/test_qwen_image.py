@@ -20,7 +20,9 @@ class TestQwenImage(FamilyContract, ContextParallelContract):
 
     def test_controlnet_residuals_and_a_mask(self, rig):
         mask = torch.arange(8, device=rig.device) < torch.tensor([[5], [8]], device=rig.device)
-        rig.assert_all_fused(encoder_hidden_states_mask=mask, controlnet_block_samples=[rig.noise(2, 12, 256)])
+        rig.assert_all_fused(
+            encoder_hidden_states_mask=mask, controlnet_block_samples=[rig.noise(2, 12, 256)]
+        )
 
     def parallel_sample(self):
         return self.editing(self.sample.small())

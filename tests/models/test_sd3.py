@@ -1,4 +1,3 @@
-
 import pytest
 
 from ditfuse.cli.samples import SAMPLES
@@ -17,7 +16,9 @@ class TestSD3(FamilyContract):
         del rig.stock.transformer_blocks[-1]
         return rig
 
-    @pytest.mark.parametrize("config", [{"dual_attention_layers": (0,)}, {"qk_norm": None}], ids=["3.5 medium", "3"])
+    @pytest.mark.parametrize(
+        "config", [{"dual_attention_layers": (0,)}, {"qk_norm": None}], ids=["3.5 medium", "3"]
+    )
     def test_other_models(self, device, config):
         Rig(self.sample.small().with_config(**config), device).assert_all_fused()
 
@@ -29,14 +30,25 @@ class TestSD3(FamilyContract):
     def test_ip_adapter(self, rig, order):
         def adapt(model):
             for block in model.transformer_blocks:
-                processor = sd3.attention_processor.SD3IPAdapterJointAttnProcessor2_0(128, 32, 64, 16)
+                processor = sd3.attention_processor.SD3IPAdapterJointAttnProcessor2_0(
+                    128, 32, 64, 16
+                )
                 block.attn.set_processor(processor.to(rig.device, rig.dtype))
 
         rig.enable(adapt, order)
-        rig.assert_same(joint_attention_kwargs={"ip_hidden_states": rig.noise(2, 4, 32), "temb": rig.noise(2, 16)})
+        rig.assert_same(
+            joint_attention_kwargs={
+                "ip_hidden_states": rig.noise(2, 4, 32),
+                "temb": rig.noise(2, 16),
+            }
+        )
         assert any("SD3IPAdapter" in reason for reason in report(rig.twin).reasons)
 
     @pytest.mark.gpu
     def test_medium_at_published_width(self):
-        medium = {"num_attention_heads": 24, "caption_projection_dim": 1536, "dual_attention_layers": (0,)}
+        medium = {
+            "num_attention_heads": 24,
+            "caption_projection_dim": 1536,
+            "dual_attention_layers": (0,),
+        }
         Rig(self.sample.shallow(2).with_config(**medium), "cuda").assert_all_fused()

@@ -13,7 +13,12 @@ from tests.models.rig import Rig
 from tests.support.bits import assert_same_bits
 
 TI2V = {"num_attention_heads": 24, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
-I2V_14B = {"num_attention_heads": 40, "ffn_dim": 13824, "image_dim": 1280, "added_kv_proj_dim": 5120}
+I2V_14B = {
+    "num_attention_heads": 40,
+    "ffn_dim": 13824,
+    "image_dim": 1280,
+    "added_kv_proj_dim": 5120,
+}
 
 
 def per_token(rig):
@@ -41,17 +46,24 @@ class TestWan(FamilyContract, ContextParallelContract):
 
     def test_both_transformers_of_a_pipeline(self, rig):
         second = copy.deepcopy(rig.stock)
-        pipeline = patch(WanPipeline(None, None, None, None, transformer=rig.twin, transformer_2=second))
+        pipeline = patch(
+            WanPipeline(None, None, None, None, transformer=rig.twin, transformer_2=second)
+        )
         rig.assert_same()
         assert_same_bits(rig.run(second), rig.run(rig.stock))
         assert report(pipeline).fused == 2 * report(second).fused > 0
 
     @pytest.mark.gpu
     def test_ti2v_at_published_width(self):
-        rig = Rig(dataclasses.replace(self.sample.shallow(1).with_config(**TI2V), grid=(7, 22, 40)), "cuda")
+        rig = Rig(
+            dataclasses.replace(self.sample.shallow(1).with_config(**TI2V), grid=(7, 22, 40)),
+            "cuda",
+        )
         rig.assert_all_fused(**per_token(rig))
 
     @pytest.mark.gpu
     def test_i2v_14b_at_published_width(self):
-        sample = dataclasses.replace(self.sample.shallow(1).with_config(**I2V_14B), grid=(5, 30, 52))
+        sample = dataclasses.replace(
+            self.sample.shallow(1).with_config(**I2V_14B), grid=(5, 30, 52)
+        )
         Rig(sample, "cuda").assert_all_fused()

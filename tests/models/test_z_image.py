@@ -1,7 +1,5 @@
 import pytest
 
-
-
 from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import z_image
 from tests.models.contract import FamilyContract

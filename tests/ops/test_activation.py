@@ -15,7 +15,10 @@ from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 GATED = {
     "silu": (swiglu, F.silu),
     "erf": (geglu, F.gelu),
-    "tanh": (functools.partial(geglu, approximate="tanh"), functools.partial(F.gelu, approximate="tanh")),
+    "tanh": (
+        functools.partial(geglu, approximate="tanh"),
+        functools.partial(F.gelu, approximate="tanh"),
+    ),
 }
 
 
@@ -37,7 +40,9 @@ def test_gated_on_every_value(device, dtype, function):
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_gelu_on_every_value(device, dtype, approximate):
     x = every_value(dtype, device)
-    assert_agree(lambda: gelu(x, approximate=approximate), lambda: F.gelu(x, approximate=approximate))
+    assert_agree(
+        lambda: gelu(x, approximate=approximate), lambda: F.gelu(x, approximate=approximate)
+    )
 
 
 @pytest.mark.parametrize("function", GATED)
@@ -84,7 +89,11 @@ def test_no_axes(device):
     [
         (lambda x: swiglu(x[:, :7]), ValueError, "gate has width 7; expected an even width"),
         (lambda x: geglu(x, x[:, :4]), ValueError, r"up has shape \[2, 4\]; .* \[2, 8\]"),
-        (lambda x: swiglu(x, x.half()), TypeError, "up has dtype torch.float16; expected torch.float32"),
+        (
+            lambda x: swiglu(x, x.half()),
+            TypeError,
+            "up has dtype torch.float16; expected torch.float32",
+        ),
         (lambda x: gelu(x.int()), TypeError, "x has dtype torch.int32"),
         (lambda x: gelu(x, approximate="fast"), ValueError, "approximate is 'fast'"),
         (lambda x: swiglu(x, out=x[:, 2:6]), ValueError, "out overlaps gate"),

@@ -12,7 +12,14 @@ from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 EVERY_DTYPE = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+    *(
+        torch.bfloat16,
+        torch.float16,
+        torch.float32,
+        torch.float64,
+        torch.complex64,
+        torch.complex128,
+    ),
 ]
 SHAPES = st.tuples(st.lists(st.integers(0, 4), max_size=4), st.sampled_from([1, 3, 16, 70])).map(
     lambda drawn: (*drawn[0], drawn[1])
@@ -34,17 +41,28 @@ def test_heads_from_a_column_slice_and_back(device, dtype):
 @given(SHAPES, st.sampled_from(EVERY_DTYPE), st.booleans(), tensors.LAYOUTS, tensors.LAYOUTS)
 def test_strided_copy(device, shape, dtype, broadcast, layout, out_layout):
     src = laid_out(values(shape[-1:] if broadcast else shape, dtype, device), layout)
-    assert_fills_exactly(lambda out: src.expand(shape) if out is None else strided_copy(src, out), out_layout)
+    assert_fills_exactly(
+        lambda out: src.expand(shape) if out is None else strided_copy(src, out), out_layout
+    )
 
 
 def test_a_copy_keeps_nan_payloads(device):
     bits = torch.tensor([0x7FFF, -1, 0x7F81, -0x8000], dtype=torch.int16, device=device)
-    out = on_kernel(lambda: strided_copy(bits.view(torch.bfloat16), torch.empty_like(bits).bfloat16()))
+    out = on_kernel(
+        lambda: strided_copy(bits.view(torch.bfloat16), torch.empty_like(bits).bfloat16())
+    )
     assert out.view(torch.int16).tolist() == bits.tolist()
 
 
 @more
-@given(st.data(), SHAPES, st.sampled_from(EVERY_DTYPE), BOUNDS, BOUNDS, st.sampled_from([1, 1, 2, 3, 2**40]))
+@given(
+    st.data(),
+    SHAPES,
+    st.sampled_from(EVERY_DTYPE),
+    BOUNDS,
+    BOUNDS,
+    st.sampled_from([1, 1, 2, 3, 2**40]),
+)
 def test_slice_scatter_matches_torch(device, data, shape, dtype, start, end, step):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     x = laid_out(values(shape, dtype, device), data.draw(tensors.LAYOUTS))
@@ -59,7 +77,14 @@ def test_slice_scatter_matches_torch(device, data, shape, dtype, start, end, ste
 
 
 @more
-@given(SHAPES, st.integers(0, 20), st.sampled_from(EVERY_DTYPE), BOUNDS, tensors.LAYOUTS, tensors.LAYOUTS)
+@given(
+    SHAPES,
+    st.integers(0, 20),
+    st.sampled_from(EVERY_DTYPE),
+    BOUNDS,
+    tensors.LAYOUTS,
+    tensors.LAYOUTS,
+)
 def test_tril_matches_torch(device, shape, height, dtype, diagonal, layout, out_layout):
     x = laid_out(values((*shape[:-1][:3], height, shape[-1]), dtype, device, "special"), layout)
     diagonal = diagonal or 0
@@ -72,7 +97,9 @@ def test_tril_matches_torch(device, shape, height, dtype, diagonal, layout, out_
 def test_every_dtype_across_several_tiles(device, any_dtype):
     x, src = values((3, 2200), any_dtype, device), values((3, 1040), any_dtype, device)
     assert_agree(lambda: tril(x, 1023), lambda: x.tril(1023))
-    assert_agree(lambda: slice_scatter(x, src, 1, 16, 1056), lambda: x.slice_scatter(src, 1, 16, 1056))
+    assert_agree(
+        lambda: slice_scatter(x, src, 1, 16, 1056), lambda: x.slice_scatter(src, 1, 16, 1056)
+    )
 
 
 def test_transposed_input_and_a_source_of_another_dtype(device):
@@ -92,16 +119,22 @@ def test_in_place(device):
 def test_reads_only_what_it_keeps_and_writes_once(monkeypatch, op):
     from triton.runtime.interpreter import InterpreterBuilder as Builder
 
-    read, written = [], []
-    for name, log, mask_at in (("create_masked_load", read, 0), ("create_masked_store", written, 1)):
-        def spy(self, pointers, *rest, real=getattr(Builder, name), log=log, mask_at=mask_at):
-            log.extend(pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)].tolist())
-            return real(self, pointers, *rest)
+    def watch(method, mask_at):
+        real, log = getattr(Builder, method), []
 
-        monkeypatch.setattr(Builder, name, spy)
+        def spy(builder, pointers, *rest):
+            log.extend(
+                pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)].tolist()
+            )
+            return real(builder, pointers, *rest)
 
-    # Each input element holds its own address, so the output lists all that had to be read.
-    x, src = (t.copy_(t.data_ptr() + 8 * torch.arange(t.numel()).view(t.shape)) for t in (torch.empty(9, n).long() for n in (600, 197)))
+        monkeypatch.setattr(Builder, method, spy)
+        return log
+
+    read, written = watch("create_masked_load", 0), watch("create_masked_store", 1)
+    x, src = torch.arange(9 * 600).view(9, -1), torch.arange(9 * 197).view(9, -1)
+    for tensor in (x, src):  # Each element holds its address, so the output lists what was needed.
+        tensor.mul_(8).add_(tensor.data_ptr())
     out = on_kernel(lambda: tril(x, 250) if op == "tril" else slice_scatter(x, src, 1, 5, 595, 3))
     assert sorted(read) == sorted(out[out != 0].tolist())
     assert sorted(written) == list(range(out.data_ptr(), out.data_ptr() + 8 * out.numel(), 8))
@@ -136,7 +169,11 @@ def test_errors_are_of_torchs_type(device, mode, call):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: tokens_to_heads(x, 3), ValueError, "heads is 3; expected a divisor of x's width 8"),
+        (
+            lambda x: tokens_to_heads(x, 3),
+            ValueError,
+            "heads is 3; expected a divisor of x's width 8",
+        ),
         (lambda x: heads_to_tokens(x), ValueError, "expected 3 or more axes"),
         (lambda x: strided_copy(x, x.new_ones(8, 2)), ValueError, r"src has shape \[2, 8\]"),
         (lambda x: strided_copy(x, x.half()), TypeError, "out has dtype torch.float16"),

@@ -83,10 +83,15 @@ def test_fp32_parameters_and_tables(device, dtype):
 
     def wan():
         residual = (x.float() + y * (table[0] + gate.float())).to(dtype)
-        modulated = n(residual.float()) * (1 + (table[1] + scale.float())) + (table[2] + shift.float())
+        modulated = n(residual.float()) * (1 + (table[1] + scale.float())) + (
+            table[2] + shift.float()
+        )
         return residual, modulated.to(dtype)
 
-    norm, tables = Norm("layer", rounding="fp32"), dict(zip(("gate_table", "scale_table", "shift_table"), table))
+    norm, tables = (
+        Norm("layer", rounding="fp32"),
+        dict(zip(("gate_table", "scale_table", "shift_table"), table)),
+    )
     assert_agree(lambda: residual_modulate(x, y, gate, scale, shift, norm=norm, **tables), wan)
 
 
@@ -120,7 +125,9 @@ def test_index_picks_rows(device, dtype, index_dtype):
 def test_index_out_of_range_gives_nan(device, run):
     x, rows = torch.ones(6, C, device=device).half(), torch.ones(2, C, device=device).half()
     index = torch.tensor([0, 2, -1, 1, 2**40, 2**32], device=device)
-    for result in run(lambda: (modulate(x, rows, index=index), gated_residual(x, x, rows, index=index, clip=True))):
+    for result in run(
+        lambda: (modulate(x, rows, index=index), gated_residual(x, x, rows, index=index, clip=True))
+    ):
         assert result.isnan().all(-1).tolist() == [False, True, True, False, True, True]
         assert (result[[0, 3]] == 2).all()
 
@@ -152,13 +159,17 @@ def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
     x, update = (laid_out(values(shape, dtype, device, kind), draw(layouts)) for _ in range(2))
 
     def parameter():
-        own = [draw(st.sampled_from([1, size])) for size in shape[draw(st.integers(0, len(shape))) :]]
+        own = [
+            draw(st.sampled_from([1, size])) for size in shape[draw(st.integers(0, len(shape))) :]
+        ]
         tensor = values(own, draw(st.sampled_from([dtype, torch.float32])), device)
         return draw(st.sampled_from([laid_out(tensor, draw(tensors.LAYOUTS)), None, -0.25]))
 
     parameters = parameter(), parameter(), parameter()
     assert_fills_exactly(
-        lambda out: residual_modulate(x, update, *parameters, norm=norm, update_norm=update_norm, out=out),
+        lambda out: residual_modulate(
+            x, update, *parameters, norm=norm, update_norm=update_norm, out=out
+        ),
         out_layout,
     )
 
@@ -166,23 +177,49 @@ def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x, i: modulate(x, x[:, 0]), ValueError, r"scale has shape \[2, 8\]; .* \[2, 3, 8\]"),
+        (
+            lambda x, i: modulate(x, x[:, 0]),
+            ValueError,
+            r"scale has shape \[2, 8\]; .* \[2, 3, 8\]",
+        ),
         (lambda x, i: modulate(x[0], x), ValueError, r"scale has shape \[2, 3, 8\]"),
         (lambda x, i: modulate(x, x, x.int()), TypeError, "shift has dtype torch.int32"),
         (lambda x, i: modulate(x, "1"), TypeError, "scale is a str; expected a tensor"),
         (lambda x, i: modulate(x, x, norm=torch.nn.LayerNorm(8)), TypeError, "norm is a LayerNorm"),
-        (lambda x, i: modulate(x, x[0], index=i.float()), TypeError, "index has dtype torch.float32"),
-        (lambda x, i: modulate(x, x[0], index=i[0]), ValueError, r"index has shape \[3\]; .* \[2, 3\]"),
-        (lambda x, i: modulate(x, x[0], x[0, :2], index=i), ValueError, r"shift has shape \[2, 8\]"),
+        (
+            lambda x, i: modulate(x, x[0], index=i.float()),
+            TypeError,
+            "index has dtype torch.float32",
+        ),
+        (
+            lambda x, i: modulate(x, x[0], index=i[0]),
+            ValueError,
+            r"index has shape \[3\]; .* \[2, 3\]",
+        ),
+        (
+            lambda x, i: modulate(x, x[0], x[0, :2], index=i),
+            ValueError,
+            r"shift has shape \[2, 8\]",
+        ),
         (lambda x, i: modulate(x, x, index=i), ValueError, r"scale has shape \[2, 3, 8\]; .*N, C"),
-        (lambda x, i: modulate(x, 1.0, index=i), ValueError, "index is given; expected a parameter"),
+        (
+            lambda x, i: modulate(x, 1.0, index=i),
+            ValueError,
+            "index is given; expected a parameter",
+        ),
         (lambda x, i: modulate(x, None, scale_table=x), ValueError, "scale_table is given"),
         (lambda x, i: gated_residual(x, x[:, :2]), ValueError, r"update has shape \[2, 2, 8\]"),
         (lambda x, i: gated_residual(x, None), TypeError, "update is a NoneType"),
-        (lambda x, i: residual_modulate(x, x, x, x, norm=None, out=x), TypeError, "expected a pair"),
+        (
+            lambda x, i: residual_modulate(x, x, x, x, norm=None, out=x),
+            TypeError,
+            "expected a pair",
+        ),
     ],
 )
 @pytest.mark.parametrize("mode", ["triton", "torch"])
 def test_bad_input(device, mode, call, error, message):
     with backend(mode), pytest.raises(error, match=message):
-        call(torch.ones(2, 3, 8, device=device), torch.zeros(2, 3, dtype=torch.int64, device=device))
+        call(
+            torch.ones(2, 3, 8, device=device), torch.zeros(2, 3, dtype=torch.int64, device=device)
+        )

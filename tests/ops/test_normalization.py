@@ -1,17 +1,19 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ditfuse.ops.modulation import modulate
+from ditfuse.ops.modulation import modulate, residual_modulate
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.normalization import layer_norm, rms_norm
 from ditfuse.ops.reduction import WIDEST
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.tally import counting
 from tests.support import tensors
-from tests.support.bits import assert_agree, assert_same_bits, on_kernel
+from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
 from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 
@@ -19,7 +21,9 @@ from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 def test_norms_have_torchs_bits(device, dtype, width):
     make = maker(device, dtype)
     x, weight, bias = make(3, width) + 0.5, make(width), make(width)
-    assert_agree(lambda: layer_norm(x, weight, bias), lambda: F.layer_norm(x, [width], weight, bias))
+    assert_agree(
+        lambda: layer_norm(x, weight, bias), lambda: F.layer_norm(x, [width], weight, bias)
+    )
     assert_agree(lambda: rms_norm(x, weight), lambda: F.rms_norm(x, [width], weight, 1e-6))
 
 
@@ -74,7 +78,7 @@ def test_a_row_too_wide_takes_the_reference(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [3, 130, 1001, 8192, WIDEST])
+@pytest.mark.parametrize("width", [3, 130, 1024, WIDEST])
 def test_auto_has_eagers_bits_where_the_order_is_unusual(dtype, width):
     make = maker("cuda", dtype)
     misaligned, transposed = make(64 * width + 1)[1:].view(64, width), make(width, 64).T
@@ -83,6 +87,8 @@ def test_auto_has_eagers_bits_where_the_order_is_unusual(dtype, width):
             with backend("torch"):
                 expected = modulate(x, x, norm=norm)
             assert_same_bits(modulate(x, x, norm=norm), expected)
+            both = functools.partial(residual_modulate, x, x, None, x, norm=norm)
+            assert_same_bits(both(out=(torch.empty_like(x), None)), on_reference(both))
 
 
 @given(

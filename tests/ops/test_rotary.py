@@ -20,7 +20,9 @@ def turn(x, cos, sin):
     return (x * cos[:, None] + swapped * sin[:, None]).to(x.dtype)
 
 
-@pytest.mark.parametrize(("pairing", "expected"), [("adjacent", [-2, 1, -4, 3]), ("half", [-3, -4, 1, 2])])
+@pytest.mark.parametrize(
+    ("pairing", "expected"), [("adjacent", [-2, 1, -4, 3]), ("half", [-3, -4, 1, 2])]
+)
 @pytest.mark.parametrize("run", [on_kernel, on_reference])
 def test_pairing(device, run, pairing, expected):
     x, zero = torch.tensor([[[1.0, 2, 3, 4]]], device=device), torch.zeros(1, 2, device=device)
@@ -52,7 +54,9 @@ def test_half_pairs_with_a_table_per_head_and_addcmul(device, dtype):
     a, b = x.float().chunk(2, -1)
     assert_agree(
         lambda: apply_rope(x, Rope(cos, sin, "half", rounding="addcmul")),
-        lambda: torch.cat([torch.addcmul(a * cos, -sin, b), torch.addcmul(b * cos, sin, a)], -1).to(dtype),
+        lambda: torch.cat([torch.addcmul(a * cos, -sin, b), torch.addcmul(b * cos, sin, a)], -1).to(
+            dtype
+        ),
     )
 
 
@@ -115,10 +119,23 @@ def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
     def norm():
         weight, bias = values((2, draw(st.sampled_from([size, heads * size]))), dtype, device)
         how = draw(st.sampled_from(["output", "before_weight", "fp32"]))
-        return draw(st.sampled_from([Norm("rms", 1e-6, weight, None, how), Norm("layer", 1e-6, weight, bias, how), None]))
+        return draw(
+            st.sampled_from(
+                [Norm("rms", 1e-6, weight, None, how), Norm("layer", 1e-6, weight, bias, how), None]
+            )
+        )
 
-    q, k = (laid_out(values((batch, tokens, heads, size), dtype, device, kind), draw(tensors.ROW_LAYOUTS)) for _ in "qk")
-    options = {"q_norm": norm(), "k_norm": norm(), "rope": draw(st.sampled_from([rope, rope, None]))}
+    q, k = (
+        laid_out(
+            values((batch, tokens, heads, size), dtype, device, kind), draw(tensors.ROW_LAYOUTS)
+        )
+        for _ in "qk"
+    )
+    options = {
+        "q_norm": norm(),
+        "k_norm": norm(),
+        "rope": draw(st.sampled_from([rope, rope, None])),
+    }
     assert_fills_exactly(lambda out: qk_norm_rope(q, k, out=out, **options), out_layout)
 
 
@@ -134,14 +151,22 @@ def ones(x, *shape):
         (lambda x: apply_rope(x, ones(x, 3, 16, 8)), ValueError, "3 samples; expected 2"),
         (lambda x: qk_norm_rope(x, x[:, :, :2], rope=ones(x, 1, 16, 4, 8)), ValueError, "like k"),
         (lambda x: apply_rope(x, ones(x, 16, 6)), ValueError, "width 6; expected 4 or 8"),
-        (lambda x: apply_rope(x[..., :7], ones(x, 16, 7)), ValueError, "head size 7; expected an even"),
+        (
+            lambda x: apply_rope(x[..., :7], ones(x, 16, 7)),
+            ValueError,
+            "head size 7; expected an even",
+        ),
         (lambda x: apply_rope(x, Rope(x, x, rotary_dim=10)), ValueError, "rotary_dim is 10"),
         (lambda x: apply_rope(x, Rope(x, x[0])), ValueError, r"rope.sin has shape \[16, 4, 8\]"),
         (lambda x: apply_rope(x[0, 0], ones(x, 4, 8)), ValueError, r"x has shape \[4, 8\]"),
         (lambda x: apply_rope(x, (x, x)), TypeError, "rope is a tuple; expected a Rope"),
         (lambda x: qk_norm_rope(x, x.half()), TypeError, "k has dtype torch.float16"),
         (lambda x: qk_norm_rope(x, x[:, :9]), ValueError, r"k has shape \[2, 9, 4, 8\]"),
-        (lambda x: qk_norm_rope(x, x, k_norm=Norm("rms", weight=x.new_ones(5))), ValueError, "k_norm.weight"),
+        (
+            lambda x: qk_norm_rope(x, x, k_norm=Norm("rms", weight=x.new_ones(5))),
+            ValueError,
+            "k_norm.weight",
+        ),
         (lambda x: qk_norm_rope(x, x + 1, out=(None, x)), ValueError, r"out\[1\] overlaps q"),
         (lambda x: Rope(x, x, "interleaved"), ValueError, "pairing is 'interleaved'"),
         (lambda x: Rope.from_complex(x), TypeError, "freqs has dtype torch.float32"),

@@ -14,7 +14,9 @@ from ditfuse.runtime.tally import counting
 
 def python(code, **environment):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | environment
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
 
 
 def test_import_and_cpu_ops_need_only_torch():
@@ -33,7 +35,8 @@ def test_a_triton_that_cannot_start_means_the_reference_and_one_warning():
         "import sys, torch, ditfuse\n"
         "sys.modules['triton'] = None\n"
         "torch.cuda.get_device_capability = lambda device: (9, 0)\n"
-        "for index in (0, 1): print(ditfuse.runtime.choice.obstacle(torch.device('cuda', index), 'auto'))",
+        "from ditfuse.runtime.choice import obstacle\n"
+        "for index in (0, 1): print(obstacle(torch.device('cuda', index), 'auto'))",
         PYTHONWARNINGS="always::RuntimeWarning",
     )
     assert result.stdout.count("Triton cannot start") == 2
@@ -46,7 +49,10 @@ def test_other_devices_take_the_reference(name):
 
 
 def test_triton_raises_with_the_reason(device):
-    with backend("triton"), pytest.raises(RuntimeError, match="gelu cannot run its kernel: .*float64"):
+    with (
+        backend("triton"),
+        pytest.raises(RuntimeError, match=r"gelu cannot run its kernel: .*float64"),
+    ):
         gelu(torch.ones(2, dtype=torch.float64, device=device))
 
 

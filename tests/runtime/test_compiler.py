@@ -97,7 +97,9 @@ def test_more_rows_than_a_grid_axis_holds(op):
 
 
 def test_a_slice_of_a_projection_that_spans_more_than_32_bits(op):
-    x = torch.empty(1, 115_200, 21_504, dtype=torch.bfloat16, device="cuda")[..., 3072:6144].normal_()
+    x = torch.empty(1, 115_200, 21_504, dtype=torch.bfloat16, device="cuda")[
+        ..., 3072:6144
+    ].normal_()
     w = make(3072)
     assert_agree(lambda: op(x, w))
 

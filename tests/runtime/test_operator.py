@@ -73,13 +73,18 @@ def test_opcheck_with_a_transposed_input(op, device):
     with Watch() as watch:
         op(x, w)
     ((registered, arguments),) = [(f, a) for f, a, _ in watch.calls if f.namespace == "ditfuse"]
-    arguments = [a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in arguments]
+    arguments = [
+        a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in arguments
+    ]
     with backend("triton"):
         assert set(torch.library.opcheck(registered, arguments).values()) == {"SUCCESS"}
 
 
 def test_gradients(op, device):
-    x, w = (torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in ((1, 2, 8), 8))
+    x, w = (
+        torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+        for shape in ((1, 2, 8), 8)
+    )
     assert torch.autograd.gradcheck(op, (x, w), check_forward_ad=True)
 
 
@@ -100,7 +105,9 @@ def test_gradients_through_out_and_through_the_registered_op(op, device):
 def test_gradients_in_place(device):
     x, scale = (torch.randn(2, 8, device=device, requires_grad=True) for _ in range(2))
     y = x.clone()
-    assert_same_bits(torch.autograd.grad(modulate(y, scale, out=y).sum(), (x, scale)), (1 + scale, x))
+    assert_same_bits(
+        torch.autograd.grad(modulate(y, scale, out=y).sum(), (x, scale)), (1 + scale, x)
+    )
 
 
 def test_autograd_notices_a_kernels_write(make):
@@ -141,7 +148,9 @@ def test_offsets_beyond_32_bits(op, device):
     expected = on_reference(lambda: op(x.contiguous(), w))
     assert_same_bits(on_kernel(lambda: op(x, w)), expected)
     shape = first(expected).shape
-    strides = [2**30 if size == 3 else stride for size, stride in zip(shape, first(expected).stride())]
+    strides = [
+        2**30 if size == 3 else stride for size, stride in zip(shape, first(expected).stride())
+    ]
     out = memory.as_strided(shape, strides, 16)
     on_kernel(lambda: op(x.contiguous(), w, out))
     assert_same_bits(out, first(expected))
@@ -150,7 +159,9 @@ def test_offsets_beyond_32_bits(op, device):
 def test_a_nan_with_every_bit_set_stays_nan(op, device):
     x = torch.full((1, 2, 8), -1, dtype=torch.int32, device=device).view(torch.float32)
     assert_agree(lambda: op(x, x[0, 0]))
-    assert on_kernel(lambda: modulate(torch.ones(8, device=device).bfloat16(), x[0, 0])).isnan().all()
+    assert (
+        on_kernel(lambda: modulate(torch.ones(8, device=device).bfloat16(), x[0, 0])).isnan().all()
+    )
 
 
 @pytest.mark.parametrize("mode", ["triton", "torch"])
@@ -159,7 +170,9 @@ def test_a_bad_out_raises_before_anything_is_written(op, make, mode):
     x, before = memory[:192].view(2, 3, 32), memory.clone()
     like = first(op(x, w))
     with backend(mode):
-        op(x, w, make(1000)[8 : 8 + like.numel()].view(like.shape))  # The same signature, but apart.
+        op(
+            x, w, make(1000)[8 : 8 + like.numel()].view(like.shape)
+        )  # The same signature, but apart.
         for out, error, message in (
             (like[:1], ValueError, "shape"),
             (like.float(), TypeError, r"out.* has dtype torch.float32; expected torch.bfloat16"),
@@ -194,7 +207,9 @@ def test_the_reference_needs_no_float64_and_no_values(op):
 
 def test_tensors_without_plain_memory_take_the_reference(device):
     z = torch.randn(4, 8, dtype=torch.complex64, device=device)
-    assert_same_bits(torch.vmap(gelu)(z.real.contiguous()), torch.nn.functional.gelu(z.real.contiguous()))
+    assert_same_bits(
+        torch.vmap(gelu)(z.real.contiguous()), torch.nn.functional.gelu(z.real.contiguous())
+    )
     with backend("triton"):
         tril(z), gelu(z.imag)
         for call in (lambda: tril(z.conj()), lambda: gelu(z.conj().imag)):

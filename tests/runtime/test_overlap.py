@@ -11,13 +11,17 @@ MEMORY = torch.zeros(4096, dtype=torch.uint8)
 def views(draw):
     axes = draw(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 12)), max_size=3))
     memory = MEMORY.view(draw(st.sampled_from([torch.uint8, torch.int16, torch.int32])))
-    return memory.as_strided([size for size, _ in axes], [step for _, step in axes], draw(st.integers(0, 16)))
+    return memory.as_strided(
+        [size for size, _ in axes], [step for _, step in axes], draw(st.integers(0, 16))
+    )
 
 
 def byte_addresses(view):
     size = view.element_size()
     elements = torch.arange(4096).as_strided(view.shape, view.stride(), view.storage_offset())
-    return [element * size + byte for element in elements.flatten().tolist() for byte in range(size)]
+    return [
+        element * size + byte for element in elements.flatten().tolist() for byte in range(size)
+    ]
 
 
 @settings(max_examples=400)

@@ -18,7 +18,9 @@ from tests.support.tensors import maker
 def _unchecked(monkeypatch):
     """No verdicts yet, and "auto" takes the interpreter as it would a GPU."""
     obstacle = choice.obstacle
-    monkeypatch.setattr(choice, "obstacle", lambda device, mode: obstacle(device, mode.replace("auto", "triton")))
+    monkeypatch.setattr(
+        choice, "obstacle", lambda device, mode: obstacle(device, mode.replace("auto", "triton"))
+    )
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     monkeypatch.setattr("ditfuse.ops.reduction._PROBE_ROWS", 32)
     for module in (activation, head, row):
@@ -42,7 +44,9 @@ def other_order(monkeypatch):
     monkeypatch.setattr(reduction, "kernel_statistics", one_bit_off)
 
 
-@pytest.mark.parametrize("norm", [Norm("layer"), Norm("rms"), Norm("rms", rounding="before_weight")])
+@pytest.mark.parametrize(
+    "norm", [Norm("layer"), Norm("rms"), Norm("rms", rounding="before_weight")]
+)
 def test_checks_once_and_leaves_the_random_state_alone(device, norm):
     x, state = maker(device, torch.bfloat16)(20, 128), torch.get_rng_state()
     with as_on_gpu(), counting() as tally:
@@ -55,10 +59,16 @@ def test_checks_once_and_leaves_the_random_state_alone(device, norm):
 @pytest.mark.parametrize("rounding", ["output", "fp32"])
 def test_pytorch_does_a_norm_that_differs_and_the_rest_stays_fused(device, rounding):
     make = maker(device, torch.bfloat16)
-    x, rows, index = make(2, 3, 2, 64), make(4, 64), torch.ones(2, 3, 2, dtype=torch.int32, device=device)
+    x, rows, index = (
+        make(2, 3, 2, 64),
+        make(4, 64),
+        torch.ones(2, 3, 2, dtype=torch.int32, device=device),
+    )
     norm, rope = Norm("rms", weight=rows[0], rounding=rounding), Rope(*make(2, 3, 32))
     for call in (
-        lambda: residual_modulate(x, x, 0.5, rows, rows[1], norm=norm, update_norm=norm, index=index),
+        lambda: residual_modulate(
+            x, x, 0.5, rows, rows[1], norm=norm, update_norm=norm, index=index
+        ),
         lambda: qk_norm_rope(x, x, q_norm=norm, rope=rope),
     ):
         with as_on_gpu(), counting() as tally:
@@ -78,7 +88,9 @@ def test_activations_and_rotations_are_checked_too(device, monkeypatch):
     x = maker(device, torch.float32)(2, 2, 64)
     calls = lambda: (gelu(x), apply_rope(x, Rope(x[0, :, :32], x[1, :, :32], rounding="addcmul")))  # noqa: E731
     monkeypatch.setattr(torch, "addcmul", lambda total, a, b: total + a * b)
-    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, approximate: x * torch.sigmoid(1.702 * x))
+    monkeypatch.setattr(
+        torch.nn.functional, "gelu", lambda x, approximate: x * torch.sigmoid(1.702 * x)
+    )
     with counting() as tally:
         actual = calls()
     assert tally.fused == 0 and ["differs" in reason for reason in tally.reasons] == [True, True]

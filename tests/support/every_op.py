@@ -27,7 +27,9 @@ EVERY_OP = {
     "rms_norm": lambda x, w, out=None: rms_norm(x, w, out=out),
     "modulate": lambda x, w, out=None: modulate(x, w, 0.5, norm=Norm("layer"), out=out),
     "gated_residual": lambda x, w, out=None: gated_residual(x, x, w, out=out),
-    "residual_modulate": lambda x, w, out=None: residual_modulate(x, x, w, w, norm=Norm("rms"), out=pair(out)),
+    "residual_modulate": lambda x, w, out=None: residual_modulate(
+        x, x, w, w, norm=Norm("rms"), out=pair(out)
+    ),
     "apply_rope": lambda x, w, out=None: apply_rope(heads(x), rope(x), out=out),
     "qk_norm_rope": lambda x, w, out=None: qk_norm_rope(
         heads(x), heads(x), q_norm=Norm("rms", weight=w), rope=rope(x), out=pair(out)
@@ -37,7 +39,9 @@ EVERY_OP = {
     "gelu": lambda x, w, out=None: gelu(x, approximate="tanh", out=out),
     "tokens_to_heads": lambda x, w, out=None: tokens_to_heads(x, 2, out=out),
     "heads_to_tokens": lambda x, w, out=None: heads_to_tokens(heads(x), out=out),
-    "strided_copy": lambda x, w, out=None: strided_copy(x, x.new_empty(x.shape) if out is None else out),
+    "strided_copy": lambda x, w, out=None: strided_copy(
+        x, x.new_empty(x.shape) if out is None else out
+    ),
     "slice_scatter": lambda x, w, out=None: slice_scatter(x, x[:, :1], 1, -1, out=out),
     "tril": lambda x, w, out=None: tril(x, 2, out=out),
 }

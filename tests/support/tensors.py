@@ -59,7 +59,9 @@ def assert_fills_exactly(function, layout):
     """`function(out)` writes the reference's bits to every element of `out`, and nothing else."""
     expected = on_reference(lambda: function(None))
     single = isinstance(expected, torch.Tensor)
-    guarded = [_view(t.shape, t.dtype, t.device, layout) for t in ([expected] if single else expected)]
+    guarded = [
+        _view(t.shape, t.dtype, t.device, layout) for t in ([expected] if single else expected)
+    ]
     for out, memory in guarded:
         memory.fill_(0x5A)
         out.fill_(math.nan if out.is_floating_point() else 1)

@@ -36,7 +36,9 @@ class Run:
 def require_extra() -> None:
     missing = [name for name in _EXTRA if importlib.util.find_spec(name) is None]
     if missing:
-        raise DemoError(f"the demo needs {', '.join(missing)}: in a clone, run pip install \".[diffusers]\"")
+        raise DemoError(
+            f'the demo needs {", ".join(missing)}: in a clone, run pip install ".[diffusers]"'
+        )
 
 
 def _device() -> str:
@@ -116,7 +118,9 @@ def on_random_weights(sample: Sample, steps: int) -> bool:
         inputs = sample.inputs(model, dtype, device)
         return _compare(model, loop)
     except torch.OutOfMemoryError:
-        raise DemoError(f"{sample.title} does not fit this GPU; --family wan is the smallest") from None
+        raise DemoError(
+            f"{sample.title} does not fit this GPU; --family wan is the smallest"
+        ) from None
 
 
 def _load(source: str) -> Any:
@@ -135,7 +139,9 @@ def _load(source: str) -> Any:
     return pipeline.to(_device())
 
 
-def on_pipeline(source: str, prompt: str, steps: int | None, size: int | None, folder: Path) -> bool:
+def on_pipeline(
+    source: str, prompt: str, steps: int | None, size: int | None, folder: Path
+) -> bool:
     pipeline = _load(source)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -151,7 +157,13 @@ def on_pipeline(source: str, prompt: str, steps: int | None, size: int | None, f
 
         pipeline.set_progress_bar_config(desc=f"{label:7}")
         generator = torch.Generator().manual_seed(0)
-        result = pipeline(prompt=prompt, generator=generator, callback_on_step_end=callback, output_type="pil", **options)[0][0]
+        result = pipeline(
+            prompt=prompt,
+            generator=generator,
+            callback_on_step_end=callback,
+            output_type="pil",
+            **options,
+        )[0][0]
         picture = result[0] if isinstance(result, list) else result  # Of a video, the first frame.
         picture.save(folder / f"{label}.png")
         print(f"saved {folder / f'{label}.png'}")

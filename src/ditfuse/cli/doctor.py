@@ -82,7 +82,9 @@ def _reducer_line(norm: Norm, x: Tensor) -> str:
 
 def run() -> int:
     """Prints the findings. The exit status is 1 if a result is wrong or an op fails."""
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
     x = selfcheck.sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
     mode = choice.current_backend.get()
     print(f"{'python':14}{platform.python_version()} on {platform.platform()}")

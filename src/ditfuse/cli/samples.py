@@ -16,12 +16,16 @@ Grid = tuple[int, int, int]
 class Maker:
     """Makes the inputs of one batch."""
 
-    def __init__(self, batch: int, grid: Grid, text: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, batch: int, grid: Grid, text: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.batch, self.grid, self.text, self.dtype, self.device = batch, grid, text, dtype, device
         self._generator = torch.Generator().manual_seed(1)
 
     def noise(self, *shape: int) -> Tensor:
-        return torch.randn(self.batch, *shape, generator=self._generator).to(self.device, self.dtype)
+        return torch.randn(self.batch, *shape, generator=self._generator).to(
+            self.device, self.dtype
+        )
 
     def tokens(self, channels: int) -> Tensor:
         return self.noise(math.prod(self.grid), channels)
@@ -75,12 +79,17 @@ def _wan(make: Maker, config: Any) -> Config:
     return {
         "hidden_states": make.video(config.in_channels),
         "encoder_hidden_states": make.noise(make.text, config.text_dim),
-        "encoder_hidden_states_image": make.noise(make.text // 2, config.image_dim) if config.image_dim else None,
+        "encoder_hidden_states_image": make.noise(make.text // 2, config.image_dim)
+        if config.image_dim
+        else None,
     }
 
 
 def _z_image(make: Maker, config: Any) -> Config:
-    return {"x": make.video(config.in_channels), "cap_feats": list(make.noise(make.text, config.cap_feat_dim))}
+    return {
+        "x": make.video(config.in_channels),
+        "cap_feats": list(make.noise(make.text, config.cap_feat_dim)),
+    }
 
 
 def _sd3(make: Maker, config: Any) -> Config:
@@ -135,12 +144,19 @@ class Sample:
 
     def shallow(self, blocks: int) -> "Sample":
         """The same width, with that many blocks of each kind."""
-        return self.with_config(**{key: blocks for key in self.config if key.endswith("layers") and key[0] == "n"})
+        return self.with_config(
+            **{key: blocks for key in self.config if key.endswith("layers") and key[0] == "n"}
+        )
 
     def small(self) -> "Sample":
         """Two heads of the real size and a few tokens, for a CPU."""
         grid = (min(self.grid[0], 2), 3, 4 if self.grid[0] == 1 else 2)
-        return replace(self.shallow(1).with_config(**self.narrow), title=f"A small {self.title}", grid=grid, text=8)
+        return replace(
+            self.shallow(1).with_config(**self.narrow),
+            title=f"A small {self.title}",
+            grid=grid,
+            text=8,
+        )
 
     def model(self, dtype: torch.dtype, device: torch.device | str) -> Any:
         import diffusers
@@ -161,11 +177,17 @@ class Sample:
         model.load_state_dict(weights, strict=False, assign=True)
         return model.to(device).eval()
 
-    def inputs(self, model: Any, dtype: torch.dtype, device: torch.device | str, batch: int = 1) -> Config:
+    def inputs(
+        self, model: Any, dtype: torch.dtype, device: torch.device | str, batch: int = 1
+    ) -> Config:
         """The keywords of one step, halfway through the denoising."""
         make = Maker(batch, self.grid, self.text, dtype, torch.device(device))
         timestep = make.constant(0.5 * self.time_scale)
-        return {**self.conditioning(make, model.config), self.time_key: timestep, "return_dict": False}
+        return {
+            **self.conditioning(make, model.config),
+            self.time_key: timestep,
+            "return_dict": False,
+        }
 
     def predict(self, model: nn.Module, inputs: Config, latents: Tensor, sigma: Tensor) -> Tensor:
         timestep = (sigma * self.time_scale).expand(len(latents))
@@ -178,52 +200,103 @@ SAMPLES = {
     "flux2": Sample(
         "FLUX.2 klein 4B",
         "Flux2Transformer2DModel",
-        {"num_attention_heads": 24, "num_layers": 5, "num_single_layers": 20, "joint_attention_dim": 7680, "guidance_embeds": False},
-        (1, 64, 64), 512, _flux2, _TWO_HEADS | {"joint_attention_dim": 32}, time_scale=1.0,
+        {
+            "num_attention_heads": 24,
+            "num_layers": 5,
+            "num_single_layers": 20,
+            "joint_attention_dim": 7680,
+            "guidance_embeds": False,
+        },
+        (1, 64, 64),
+        512,
+        _flux2,
+        _TWO_HEADS | {"joint_attention_dim": 32},
+        time_scale=1.0,
     ),
     "flux": Sample(
         "FLUX.1",
         "FluxTransformer2DModel",
         {"num_layers": 19, "num_single_layers": 38, "guidance_embeds": True},
-        (1, 64, 64), 512, _flux, _TWO_HEADS | {"joint_attention_dim": 32}, time_scale=1.0,
+        (1, 64, 64),
+        512,
+        _flux,
+        _TWO_HEADS | {"joint_attention_dim": 32},
+        time_scale=1.0,
     ),
     "qwen-image": Sample(
         "Qwen-Image",
         "QwenImageTransformer2DModel",
         {"num_layers": 60},
-        (1, 64, 64), 128, _qwen_image, _TWO_HEADS | {"joint_attention_dim": 32}, time_scale=1.0,
+        (1, 64, 64),
+        128,
+        _qwen_image,
+        _TWO_HEADS | {"joint_attention_dim": 32},
+        time_scale=1.0,
     ),
     "wan": Sample(
         "Wan 2.1 1.3B",
         "WanTransformer3DModel",
         {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
-        (21, 30, 52), 512, _wan, _TWO_HEADS | {"ffn_dim": 384, "text_dim": 32, "rope_max_seq_len": 32},
+        (21, 30, 52),
+        512,
+        _wan,
+        _TWO_HEADS | {"ffn_dim": 384, "text_dim": 32, "rope_max_seq_len": 32},
     ),
     "z-image": Sample(
         "Z-Image",
         "ZImageTransformer2DModel",
         {"n_layers": 30, "n_refiner_layers": 2},
-        (1, 64, 64), 128, _z_image, {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 32},
-        time_scale=1.0, latent_key="x", time_key="t",
+        (1, 64, 64),
+        128,
+        _z_image,
+        {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 32},
+        time_scale=1.0,
+        latent_key="x",
+        time_key="t",
     ),
     "sd3": Sample(
         "SD3.5 large",
         "SD3Transformer2DModel",
-        {"num_attention_heads": 38, "num_layers": 38, "caption_projection_dim": 2432, "qk_norm": "rms_norm", "pos_embed_max_size": 64},
-        (1, 64, 64), 333, _sd3,
-        _TWO_HEADS | {"num_layers": 2, "caption_projection_dim": 128, "joint_attention_dim": 32, "pos_embed_max_size": 8},
+        {
+            "num_attention_heads": 38,
+            "num_layers": 38,
+            "caption_projection_dim": 2432,
+            "qk_norm": "rms_norm",
+            "pos_embed_max_size": 64,
+        },
+        (1, 64, 64),
+        333,
+        _sd3,
+        _TWO_HEADS
+        | {
+            "num_layers": 2,
+            "caption_projection_dim": 128,
+            "joint_attention_dim": 32,
+            "pos_embed_max_size": 8,
+        },
     ),
     "hunyuan-video": Sample(
         "HunyuanVideo",
         "HunyuanVideoTransformer3DModel",
         {"num_layers": 20, "num_single_layers": 40, "num_refiner_layers": 2},
-        (16, 20, 32), 256, _hunyuan_video, _TWO_HEADS | {"text_embed_dim": 32},
+        (16, 20, 32),
+        256,
+        _hunyuan_video,
+        _TWO_HEADS | {"text_embed_dim": 32},
     ),
     "ltx2": Sample(
         "LTX-2",
         "LTX2VideoTransformer3DModel",
         {"num_layers": 48, "rope_type": "split"},
-        (16, 16, 24), 1024, _ltx2,
-        _TWO_HEADS | {"audio_num_attention_heads": 2, "cross_attention_dim": 256, "audio_cross_attention_dim": 128, "caption_channels": 32},
+        (16, 16, 24),
+        1024,
+        _ltx2,
+        _TWO_HEADS
+        | {
+            "audio_num_attention_heads": 2,
+            "cross_attention_dim": 256,
+            "audio_cross_attention_dim": 128,
+            "caption_channels": 32,
+        },
     ),
-}  # fmt: skip
+}

@@ -31,7 +31,12 @@ __all__ = [
 
 
 def fuse_scale_shift_kernel(
-    x: Tensor, scale: Tensor, shift: Tensor, scale_constant: float = 1.0, block_l: int = 128, block_c: int = 128
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    scale_constant: float = 1.0,
+    block_l: int = 128,
+    block_c: int = 128,
 ) -> Tensor:
     """`x * (scale_constant + scale) + shift` for `x` of shape `[B, L, C]`.
 
@@ -41,16 +46,26 @@ def fuse_scale_shift_kernel(
         raise ValueError(f"x has shape {list(x.shape)}; expected [B, L, C]")
     frames = next((p.shape[1] for p in (scale, shift) if p.dim() == 4), 1)
     if frames < 1 or x.shape[1] % frames:
-        raise ValueError(f"scale and shift have {frames} frames; expected a divisor of x's {x.shape[1]} tokens")
+        raise ValueError(
+            f"scale and shift have {frames} frames; expected a divisor of x's {x.shape[1]} tokens"
+        )
 
     def by_frame(tensor: Tensor) -> Tensor:
         if tensor.dim() == 3 and tensor.shape[1] == x.shape[1]:
             return tensor.unflatten(1, (frames, x.shape[1] // frames))
-        return tensor[:, None] if tensor.dim() == 3 else tensor[:, None, None] if tensor.dim() == 2 else tensor
+        return (
+            tensor[:, None]
+            if tensor.dim() == 3
+            else tensor[:, None, None]
+            if tensor.dim() == 2
+            else tensor
+        )
 
     if scale_constant not in (0, 1):
         scale = scale_constant + scale
-    return modulate(by_frame(x), by_frame(scale), by_frame(shift), plus_one=scale_constant == 1).flatten(1, 2)
+    return modulate(
+        by_frame(x), by_frame(scale), by_frame(shift), plus_one=scale_constant == 1
+    ).flatten(1, 2)
 
 
 def fuse_scale_shift_gate_select01_kernel(
@@ -67,9 +82,19 @@ def fuse_scale_shift_gate_select01_kernel(
 ) -> tuple[Tensor, Tensor]:
     """`(x * (1 + scale) + shift, gate)`, with the second set of `[B, C]` where `index` is not 0."""
     if x.dim() != 3 or index.shape != x.shape[:2]:
-        raise ValueError(f"x and index have shapes {list(x.shape)} and {list(index.shape)}; expected [B, L, C] and [B, L]")
+        raise ValueError(
+            f"x and index have shapes {list(x.shape)} and {list(index.shape)}; "
+            "expected [B, L, C] and [B, L]"
+        )
     batch, _, width = x.shape
-    given = {"scale0": scale0, "scale1": scale1, "shift0": shift0, "shift1": shift1, "gate0": gate0, "gate1": gate1}
+    given = {
+        "scale0": scale0,
+        "scale1": scale1,
+        "shift0": shift0,
+        "shift1": shift1,
+        "gate0": gate0,
+        "gate1": gate1,
+    }
     for name, parameter in given.items():
         if parameter.shape not in ((batch, width), (1, width)):
             raise ValueError(f"{name} has shape {list(parameter.shape)}; expected {[batch, width]}")
@@ -79,7 +104,9 @@ def fuse_scale_shift_gate_select01_kernel(
     return modulate(x, scale, shift, index=picks), gate.to(x.dtype)[picks]
 
 
-def apply_rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+def apply_rotary_embedding(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+) -> Tensor:
     """Rotates `[B, S, H, d]` or `[S, H, d]` by `[S, d / 2]` tables.
 
     As in SGLang, the pairs are adjacent whatever `interleaved` says. It only means that tables of
@@ -98,7 +125,12 @@ def triton_one_pass_rms_norm(x: Tensor, w: Tensor, eps: float = 1e-6) -> Tensor:
 
 
 def norm_infer(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, is_rms_norm: bool = False, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    is_rms_norm: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """LayerNorm or RMSNorm over the last axis."""
     return layer_norm_fn(x, weight, bias, eps=eps, is_rms_norm=is_rms_norm, out=out)
@@ -129,13 +161,20 @@ def layer_norm_fn(
     Returns the norm alone, or a tuple that goes on with: its second affine form, given `weight1`;
     the sum, given `residual` or `prenorm`; the masks of x and x1, given `return_dropout_mask`.
     """
-    for name, tensor in {"residual": residual, "x1": x1, "out": out, "residual_out": residual_out}.items():
+    for name, tensor in {
+        "residual": residual,
+        "x1": x1,
+        "out": out,
+        "residual_out": residual_out,
+    }.items():
         if tensor is not None:
             check_out(name, tensor, Result(x.shape, tensor.dtype, ()))
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p is {dropout_p}; expected 0 or more, and less than 1")
     if rowscale is not None and rowscale.numel() * x.shape[-1] != x.numel():
-        raise ValueError(f"rowscale has shape {list(rowscale.shape)}; expected {list(x.shape[:-1])}")
+        raise ValueError(
+            f"rowscale has shape {list(rowscale.shape)}; expected {list(x.shape[:-1])}"
+        )
 
     def norm(weight: Tensor | None, bias: Tensor | None) -> Norm:
         if zero_centered_weight and weight is not None:
@@ -144,22 +183,32 @@ def layer_norm_fn(
 
     y_dtype = out.dtype if out is not None else out_dtype or x.dtype
     stored = residual if residual_out is None else residual_out
-    sum_dtype = stored.dtype if stored is not None else torch.float32 if residual_in_fp32 else x.dtype
+    sum_dtype = (
+        stored.dtype if stored is not None else torch.float32 if residual_in_fp32 else x.dtype
+    )
     total, masks = _branch(x, x1, rowscale, dropout_p)
     if total.dtype != y_dtype or total.dtype != sum_dtype:
         total = total.float()
 
     def own(buffer: Tensor | None) -> Tensor | None:
         """The caller's buffer, if a kernel can write to it directly."""
-        return buffer if buffer is not None and buffer.dtype == total.dtype and weight1 is None else None
+        return (
+            buffer
+            if buffer is not None and buffer.dtype == total.dtype and weight1 is None
+            else None
+        )
 
+    keeps_sum = prenorm or stored is not None
     if residual is None:
-        y = modulate(total, None, norm=norm(weight, bias), out=own(out) if residual_out is None else None)
+        y = modulate(total, None, norm=norm(weight, bias), out=None if keeps_sum else own(out))
     else:
         outs = own(residual_out), own(out)
         total, y = residual_modulate(total, residual, None, None, norm=norm(weight, bias), out=outs)
-    second = [] if weight1 is None else [modulate(total, None, norm=norm(weight1, bias1)).to(y_dtype)]
-    total = _deliver(total, sum_dtype, residual_out) if prenorm or stored is not None else total
+    second = (
+        [] if weight1 is None else [modulate(total, None, norm=norm(weight1, bias1)).to(y_dtype)]
+    )
+    if keeps_sum:
+        total = _deliver(total.clone() if total is out is x else total, sum_dtype, residual_out)
     results = [_deliver(y, y_dtype, out), *second]
     if prenorm or residual is not None:
         results.append(total)
@@ -190,18 +239,23 @@ def rms_norm_fn(
     """`layer_norm_fn` with `is_rms_norm=True`."""
     return layer_norm_fn(
         x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm,
-        residual_in_fp32, zero_centered_weight, True, return_dropout_mask, out_dtype, out, residual_out,
+        residual_in_fp32, zero_centered_weight, True, return_dropout_mask, out_dtype, out,
+        residual_out,
     )  # fmt: skip
 
 
-def _branch(x: Tensor, x1: Tensor | None, rowscale: Tensor | None, dropout_p: float) -> tuple[Tensor, list[Any]]:
+def _branch(
+    x: Tensor, x1: Tensor | None, rowscale: Tensor | None, dropout_p: float
+) -> tuple[Tensor, list[Any]]:
     """What is added to the residual, and the two dropout masks. The rare parts run in PyTorch."""
     if rowscale is not None:
         x = x.float() * rowscale.reshape(*x.shape[:-1], 1)
     terms, masks = [x] if x1 is None else [x.float(), x1], []
     if dropout_p:
         masks = [torch.rand_like(term, dtype=torch.float32) >= dropout_p for term in terms]
-        terms = [torch.where(mask, term.float() / (1 - dropout_p), 0) for term, mask in zip(terms, masks)]
+        terms = [
+            torch.where(mask, term.float() / (1 - dropout_p), 0) for term, mask in zip(terms, masks)
+        ]
     return sum(terms[1:], terms[0]), [*masks, None, None][:2]
 
 

@@ -13,7 +13,9 @@ from ditfuse.kernels.normalise import finish, statistics
 
 
 @triton.jit
-def _tile(place: tl.tuple, channel: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def _tile(
+    place: tl.tuple, channel: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
     """The program's share of a tensor with COUNT heads of WIDTH channels."""
     sample, token, head, present = place[0], place[1], place[2], place[3]
     coordinates = (sample[:, None, None], token[:, None, None], head[None, :, None])
@@ -65,7 +67,9 @@ def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, ROPE: tl.constexpr) ->
     channel = tl.arange(0, x.shape[2])[None, None, :]
     is_first = channel // DISTANCE % 2 == 0
     partner = _partners(x, DISTANCE)
-    sin = tl.where(is_first, sin * -1.0, sin)  # Triton's `-sin` is 0 - sin, which loses a zero's sign.
+    sin = tl.where(
+        is_first, sin * -1.0, sin
+    )  # Triton's `-sin` is 0 - sin, which loses a zero's sign.
     if ROPE.rounding == "products":
         y = add(multiply(x, cos), multiply(partner, sin))
     else:
@@ -94,7 +98,9 @@ def _normalise(
     if bias is not None:
         bias = _read(bias, place, channel, NORM.width // WIDTH, WIDTH)
     COLUMNS: tl.constexpr = x.shape[2] if NORM.width == WIDTH else x.shape[1] * x.shape[2]
-    mean, scale = statistics(tl.reshape(x.to(tl.float32), x.numel // COLUMNS, COLUMNS), numbers, NORM)
+    mean, scale = statistics(
+        tl.reshape(x.to(tl.float32), x.numel // COLUMNS, COLUMNS), numbers, NORM
+    )
     return finish(x, _per_head(mean, x), _per_head(scale, x), weight, bias, NORM)
 
 
@@ -155,7 +161,9 @@ def head_kernel(
 
     if k is not None:
         if K_NORM is not None:
-            k_values = _normalise(k_values, k_weight, k_bias, place, channel, k_numbers, K_NORM, WIDTH)
+            k_values = _normalise(
+                k_values, k_weight, k_bias, place, channel, k_numbers, K_NORM, WIDTH
+            )
         if ROPE is not None:
             k_values = _rotate(k_values, cos, sin, ROPE)
         store(k_out, k_tile, k_values)

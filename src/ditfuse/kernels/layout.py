@@ -43,7 +43,9 @@ def _triangle(
     """
     edge = tl.maximum(kept, 0) // VECTOR * VECTOR
     values = tl.load(address(x, tile), mask=tile[2] & (tile[1] < edge), other=0)
-    tl.store(address(out, tile), values, mask=tile[2] & ((tile[1] < edge) | (tile[1] >= edge + VECTOR)))
+    tl.store(
+        address(out, tile), values, mask=tile[2] & ((tile[1] < edge) | (tile[1] >= edge + VECTOR))
+    )
 
     column = edge + tl.arange(0, VECTOR)[None, :]
     ours = column // COLUMNS == divide_index(tl.program_id(0).to(extent[0].dtype), extent[3])[1]

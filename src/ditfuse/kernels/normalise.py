@@ -21,7 +21,10 @@ def statistics(x: tl.tensor, numbers: tl.tuple, NORM: tl.constexpr) -> tl.tuple:
     elif NORM.tree is None:
         variance = fused_mean_square(x, NORM.width)
     else:
-        variance = sum_of_squares(x, NORM.width, NORM.tree.lanes, NORM.tree.vector, NORM.tree.group) * numbers[1]
+        variance = (
+            sum_of_squares(x, NORM.width, NORM.tree.lanes, NORM.tree.vector, NORM.tree.group)
+            * numbers[1]
+        )
     # With an axis less, Triton cannot spread a statistic's layout to the whole tile.
     return tl.reshape(mean, x.shape[0]), tl.reshape(rsqrt(variance + numbers[0]), x.shape[0])
 

@@ -94,7 +94,13 @@ def fused_mean_square(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sum_of_squares(x: tl.tensor, WIDTH: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+def sum_of_squares(
+    x: tl.tensor,
+    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
     """As inside `x.pow(2).mean(-1)`, whose tree depends on the shape."""
     STEP: tl.constexpr = THREADS * VECTOR
     pieces = _cut(x, STEP)
@@ -111,7 +117,9 @@ def sum_of_squares(x: tl.tensor, WIDTH: tl.constexpr, THREADS: tl.constexpr, VEC
 
 
 @triton.jit
-def _share(total: tl.tensor, taker: tl.tensor, TAKERS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def _share(
+    total: tl.tensor, taker: tl.tensor, TAKERS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
     """How many of `total` elements one of TAKERS gets, when they take SIZE each in turn."""
     total = tl.cast(total, tl.int32)
     last_turn = total % (TAKERS * SIZE) - taker * SIZE

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ditfuse.models.glue import absorb
+from ditfuse.models.glue import absorb, is_idle
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
@@ -25,9 +25,12 @@ class Stream(NamedTuple):
 
 
 def stream(
-    projections: Sequence[Tensor], size: int, q_module: nn.Module | None, k_module: nn.Module | None,
+    projections: Sequence[Tensor],
+    size: int,
+    q_module: nn.Module | None,
+    k_module: nn.Module | None,
     rope: Rope | None = None,
-) -> Stream:  # fmt: skip
+) -> Stream:
     """Heads are counted from the tensors, because tensor parallelism leaves `attn.heads` stale."""
     q, k, v = [torch.unflatten(x, 2, (-1, size)) for x in projections]
     (q, q_norm), (k, k_norm) = absorb(q_module, q), absorb(k_module, k)
@@ -48,7 +51,9 @@ def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v, q_norm, k_norm, rope = streams[0]
         return *qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), v
     lengths = [part.q.shape[1] for part in streams]
-    joint = [x.new_empty((x.shape[0], sum(lengths), x.shape[2], x.shape[3])) for x in streams[0][:3]]
+    joint = [
+        x.new_empty((x.shape[0], sum(lengths), x.shape[2], x.shape[3])) for x in streams[0][:3]
+    ]
     slices = [x.split_with_sizes(lengths, 1) for x in joint]
     for (q, k, v, q_norm, k_norm, rope), q_out, k_out, v_out in zip(streams, *slices):
         qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope, out=(q_out, k_out))
@@ -56,8 +61,10 @@ def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
     return joint[0], joint[1], joint[2]
 
 
-def real_rope(tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | None = None) -> Rope | None:
-    """What diffusers' `apply_rotary_emb` does with these tables, for some or all of their tokens."""
+def real_rope(
+    tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | None = None
+) -> Rope | None:
+    """What diffusers' `apply_rotary_emb` does with these tables, for some or all tokens."""
     if tables is None:
         return None
     cos, sin = tables if tokens is None else (table[tokens] for table in tables)
@@ -66,7 +73,15 @@ def real_rope(tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | Non
     return Rope(cos, sin)
 
 
-def attend(stock: Any, attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, parallel: bool = True) -> Tensor:
+def attend(
+    stock: Any,
+    attn: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    parallel: bool = True,
+) -> Tensor:
     """`[B, S, H * d]` from diffusers' dispatcher, with the live processor's backend and ranks."""
     processor = attn.processor
     result = stock.dispatch_attention_fn(
@@ -84,8 +99,14 @@ def attend(stock: Any, attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor 
 def project_out(attn: Any, x: Tensor) -> Tensor:
     """The output linear and its dropout."""
     for module in attn.to_out:
-        x = module(x)
+        x = x if is_idle(module) else module(x)
     return x
+
+
+def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
+    """Both streams' output linears, on copies as in stock: a strided input changes their bits."""
+    text_y, y = y.tensor_split((text,), 1)
+    return project_out(attn, y.contiguous()), attn.to_add_out(text_y.contiguous())
 
 
 def flux_qkv(

@@ -7,7 +7,7 @@ from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, flux_qkv, project_out
+from ditfuse.models.attention import attend, flux_qkv, project_dense
 from ditfuse.models.glue import attention_beside_mlp, feed_forward, joined
 from ditfuse.models.positions import rotary_tables
 from ditfuse.models.recipe import Family, Recipe
@@ -18,9 +18,13 @@ Tables = Sequence[Tensor] | None
 
 @Recipe(stock, "FluxTransformerBlock", reviewed="a17b0c56")
 def double_block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
-    image_rotary_emb: Tables = None, joint_attention_kwargs: dict[str, Any] | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Tables = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
     y, *parameters = block.norm1(image, emb=temb)
     t_y, *t_parameters = block.norm1_context(text, emb=temb)
@@ -38,33 +42,49 @@ def double_block(
     return text, image
 
 
-@Recipe(stock, "FluxSingleTransformerBlock", restates=["torch.nn:GELU.forward"], reviewed="544314d1")
+@Recipe(
+    stock, "FluxSingleTransformerBlock", restates=["torch.nn:GELU.forward"], reviewed="544314d1"
+)
 def single_block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
-    image_rotary_emb: Tables = None, joint_attention_kwargs: dict[str, Any] | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    image_rotary_emb: Tables = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
     def attention(y: Tensor) -> Tensor:
-        return block.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+        return block.attn(
+            hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
+        )
 
     text, x = encoder_hidden_states.shape[1], joined(encoder_hidden_states, hidden_states)
     y, gate = block.norm(x, emb=temb)
-    x = gated_residual(x, attention_beside_mlp(block, y, attention), gate[:, None], clip=True)
+    x = gated_residual(x, attention_beside_mlp(block, y, attention), gate.unsqueeze(1), clip=True)
     return x[:, :text], x[:, text:]
 
 
-@Recipe(stock, "FluxAttention", processors=["FluxAttnProcessor"], restates=["apply_rotary_emb"], reviewed="81f1541d")
+@Recipe(
+    stock,
+    "FluxAttention",
+    processors=["FluxAttnProcessor"],
+    restates=["apply_rotary_emb"],
+    reviewed="81f1541d",
+)
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
-    attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
-    ip_hidden_states: object = None, ip_adapter_masks: object = None,  # Meant for other processors.
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Tables = None,
+    ip_hidden_states: object = None,
+    ip_adapter_masks: object = None,  # Meant for other processors.
+) -> Tensor | tuple[Tensor, Tensor]:
     text = encoder_hidden_states
-    y = attend(stock, attn, *flux_qkv(stock, attn, hidden_states, text, image_rotary_emb), attention_mask)
-    if text is None:
-        return y
-    # Stock copies here too, and a biased linear has other bits on a strided input.
-    text_y, y = y[:, : text.shape[1]].contiguous(), y[:, text.shape[1] :].contiguous()
-    return project_out(attn, y), attn.to_add_out(text_y)
+    y = attend(
+        stock, attn, *flux_qkv(stock, attn, hidden_states, text, image_rotary_emb), attention_mask
+    )
+    return y if text is None else project_dense(attn, y, text.shape[1])
 
 
 @Recipe(stock, "FluxPosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="9470ca20")
@@ -74,5 +94,11 @@ def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 FAMILY = Family(
     blocks=[double_block, single_block, positions, shared.ada_norm_continuous],
-    parts=[attention, shared.ada_norm_zero, shared.ada_norm_single, shared.projected_gelu, *shared.NORMS],
+    parts=[
+        attention,
+        shared.ada_norm_zero,
+        shared.ada_norm_single,
+        shared.projected_gelu,
+        *shared.NORMS,
+    ],
 )

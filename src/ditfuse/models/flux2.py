@@ -25,9 +25,14 @@ def _parameters(packed: Tensor, count: int) -> tuple[Tensor, ...]:
 
 @Recipe(stock, "Flux2TransformerBlock", restates=["Flux2Modulation.split"], reviewed="4f9501be")
 def double_block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb_mod_img: Tensor, temb_mod_txt: Tensor,
-    image_rotary_emb: Tables = None, joint_attention_kwargs: dict[str, Any] | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb_mod_img: Tensor,
+    temb_mod_txt: Tensor,
+    image_rotary_emb: Tables = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
     shift, scale, gate, ff_shift, ff_scale, ff_gate = _parameters(temb_mod_img, 6)
     t_shift, t_scale, t_gate, t_ff_shift, t_ff_scale, t_ff_gate = _parameters(temb_mod_txt, 6)
@@ -45,27 +50,43 @@ def double_block(
     return text, image
 
 
-@Recipe(stock, "Flux2SingleTransformerBlock", restates=["Flux2Modulation.split"], reviewed="cef06214")
+@Recipe(
+    stock, "Flux2SingleTransformerBlock", restates=["Flux2Modulation.split"], reviewed="cef06214"
+)
 def single_block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None, temb_mod: Tensor,
-    image_rotary_emb: Tables = None, joint_attention_kwargs: dict[str, Any] | None = None,
-    split_hidden_states: bool = False, text_seq_len: int | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None,
+    temb_mod: Tensor,
+    image_rotary_emb: Tables = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    split_hidden_states: bool = False,
+    text_seq_len: int | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
     x = hidden_states
     if encoder_hidden_states is not None:
         x, text_seq_len = joined(encoder_hidden_states, x), encoder_hidden_states.shape[1]
     shift, scale, gate = _parameters(temb_mod, 3)
 
     y = modulated(block.norm, x, scale, shift)
-    y = block.attn(hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+    y = block.attn(
+        hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
+    )
     x = gated_residual(x, y, gate, clip=True)
     return (x[:, :text_seq_len], x[:, text_seq_len:]) if split_hidden_states else x
 
 
 def _attend(
-    attn: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    cache: Any, mode: str | None, text: int, references: int,
-) -> Tensor:  # fmt: skip
+    attn: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    cache: Any,
+    mode: str | None,
+    text: int,
+    references: int,
+) -> Tensor:
     """Attention, through klein's cache of reference tokens if the processor has one."""
     if "KV" in type(attn.processor).__name__:
         options = {"backend": attn.processor._attention_backend}
@@ -88,10 +109,15 @@ def _attend(
     reviewed="4259d2d3",
 )
 def joint_attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor,
-    attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
-    kv_cache: Any = None, kv_cache_mode: str | None = None, num_ref_tokens: int = 0,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Tables = None,
+    kv_cache: Any = None,
+    kv_cache_mode: str | None = None,
+    num_ref_tokens: int = 0,
+) -> tuple[Tensor, Tensor]:
     text = encoder_hidden_states.shape[1]
     heads = flux_qkv(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
@@ -108,9 +134,15 @@ def joint_attention(
     reviewed="1572bbd8",
 )
 def attention_and_mlp(
-    attn: Any, hidden_states: Tensor, attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
-    kv_cache: Any = None, kv_cache_mode: str | None = None, num_txt_tokens: int = 0, num_ref_tokens: int = 0,
-) -> Tensor:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Tables = None,
+    kv_cache: Any = None,
+    kv_cache_mode: str | None = None,
+    num_txt_tokens: int = 0,
+    num_ref_tokens: int = 0,
+) -> Tensor:
     x = attn.to_qkv_mlp_proj(hidden_states)
     full_width = 3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor
     width = x.shape[-1] * attn.inner_dim // full_width  # Less under tensor parallelism.
@@ -118,7 +150,9 @@ def attention_and_mlp(
 
     rope = real_rope(image_rotary_emb, x)
     heads = qkv(stream(projections, attn.head_dim, attn.norm_q, attn.norm_k, rope))
-    y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, num_txt_tokens, num_ref_tokens)
+    y = _attend(
+        attn, *heads, attention_mask, kv_cache, kv_cache_mode, num_txt_tokens, num_ref_tokens
+    )
     del heads
 
     batch, tokens, packed_width = mlp.shape

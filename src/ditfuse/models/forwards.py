@@ -49,11 +49,18 @@ def _slots(module: nn.Module) -> Iterator[tuple[object, str]]:
 
 
 def _is_stock(forward: object, module: nn.Module) -> bool:
-    return isinstance(forward, MethodType) and (forward.__self__, forward.__func__) == (module, type(module).forward)
+    return isinstance(forward, MethodType) and (forward.__self__, forward.__func__) == (
+        module,
+        type(module).forward,
+    )
 
 
 def is_ours(forward: object) -> bool:
-    return isinstance(forward, functools.partial) and len(forward.args) == 2 and isinstance(forward.args[0], PatchState)
+    return (
+        type(forward) is functools.partial
+        and len(forward.args) == 2
+        and type(forward.args[0]) is PatchState
+    )
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The ops as recipes use them: on a block's norm modules, which may have to be called themselves."""
+"""The ops as recipes use them: on a block's modules, which may have to be called themselves."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,9 +38,14 @@ def absorb(module: nn.Module | None, x: Tensor) -> tuple[Tensor, Norm | None]:
 
 
 def modulated(
-    module: nn.Module, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None,
-    *, upcast: bool = False, **options: Any,
-) -> Tensor:  # fmt: skip
+    module: nn.Module,
+    x: Tensor,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    upcast: bool = False,
+    **options: Any,
+) -> Tensor:
     """`modulate` after a norm module. `upcast` feeds that fp32, and rounds once at the end."""
     if norm := _fusable(module, x, upcast):
         return modulate(x, scale, shift, norm=norm, **options)
@@ -48,7 +53,12 @@ def modulated(
 
 
 def _modulated_apart(
-    module: nn.Module, x: Tensor, scale: Tensor | None, shift: Tensor | None, upcast: bool, options: dict[str, Any]
+    module: nn.Module,
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    upcast: bool,
+    options: dict[str, Any],
 ) -> Tensor:
     y = module(x.float() if upcast else x)
     y = y if scale is None else modulate(y, scale, shift, **options)
@@ -56,11 +66,18 @@ def _modulated_apart(
 
 
 def residual_modulated(
-    x: Tensor, update: Tensor, gate: Tensor | None,
-    module: nn.Module, scale: Tensor | None = None, shift: Tensor | None = None,
-    *, upcast: bool = False, update_norm: Norm | None = None, gate_table: Tensor | None = None,
+    x: Tensor,
+    update: Tensor,
+    gate: Tensor | None,
+    module: nn.Module,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    *,
+    upcast: bool = False,
+    update_norm: Norm | None = None,
+    gate_table: Tensor | None = None,
     **options: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """`gated_residual`, then `modulated`: in one kernel if the norm module allows."""
     branch: Any = {"update_norm": update_norm, "gate_table": gate_table}
     if norm := _fusable(module, x, upcast):
@@ -70,11 +87,21 @@ def residual_modulated(
 
 
 def feed_forward(
-    x: Tensor, attended: Tensor, norm: nn.Module, mlp: Callable[[Tensor], Tensor], parameters: Sequence[Tensor],
-    *, index: Tensor | None = None, clip: bool = False,
-) -> Tensor:  # fmt: skip
-    """The second half of a stream in a double block, from `[B, D]` parameters or picked ones."""
-    gate, shift, scale, mlp_gate = parameters if index is not None else (p[:, None] for p in parameters)
+    x: Tensor,
+    attended: Tensor,
+    norm: nn.Module,
+    mlp: Callable[[Tensor], Tensor],
+    parameters: Sequence[Tensor],
+    *,
+    index: Tensor | None = None,
+    clip: bool = False,
+) -> Tensor:
+    """A stream's way from attention to the end of a double block."""
+    if (
+        index is None and parameters[0].dim() == 2 and x.shape[0] > 1
+    ):  # One sample broadcasts as it is.
+        parameters = [parameter.unsqueeze(1) for parameter in parameters]
+    gate, shift, scale, mlp_gate = parameters
     x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index)
     return gated_residual(x, mlp(y), mlp_gate, index=index, clip=clip)
 
@@ -95,8 +122,13 @@ def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Te
     return block.proj_out(both)
 
 
+def is_idle(module: nn.Module) -> bool:
+    """Whether it is a dropout that does nothing, and whose call is not worth the host's time."""
+    return not module.training and untouched(module, nn.Dropout)
+
+
 def joined(first: Tensor, second: Tensor) -> Tensor:
-    """Two `[B, S, D]` streams as one. Slices that an earlier block left side by side are not copied."""
+    """Two `[B, S, D]` streams as one, without a copy if an earlier block left them side by side."""
     batch, tokens, width = first.shape[0], first.shape[1] + second.shape[1], first.shape[2]
     strides = (tokens * width, width, 1)
     if (
@@ -112,13 +144,13 @@ def joined(first: Tensor, second: Tensor) -> Tensor:
 
 
 def choice_index(second: Tensor, x: Tensor) -> Tensor:
-    """Picks for each token of `x` its sample's row, from the `second` half of 2B rows or the first."""
+    """For each token of `x`, its sample's row in the `second` half of 2B rows or the first."""
     samples = torch.arange(x.shape[0], device=x.device)[:, None]
     return torch.add(samples, second, alpha=x.shape[0]).expand(x.shape[:2])
 
 
 class Tabled:
-    """Parameters `[B, S or 1, n, D]` to which a block adds its own `[n, D]` table, in the kernel."""
+    """Parameters `[B, S or 1, n, D]` to which the kernel adds a block's own `[n, D]` table."""
 
     def __init__(self, values: Tensor, table: Tensor) -> None:
         self._values, self._table = values.unbind(2), table.unbind(0)

@@ -22,10 +22,15 @@ def _first_frame_index(x: Tensor, tokens: int) -> Tensor:
 
 
 def _double_block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
-    attention_mask: Tensor | None = None, freqs_cis: Tables = None,
-    token_replace_emb: Tensor | None = None, num_tokens: int = 0,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    attention_mask: Tensor | None = None,
+    freqs_cis: Tables = None,
+    token_replace_emb: Tensor | None = None,
+    num_tokens: int = 0,
+) -> tuple[Tensor, Tensor]:
     # The first block gets a transposed view of the patch embedding.
     video, text, index = hidden_states.contiguous(), encoder_hidden_states, None
     if type(block) is stock.HunyuanVideoTransformerBlock:
@@ -36,19 +41,31 @@ def _double_block(
         index = _first_frame_index(video, num_tokens)
     t_y, *t_parameters = block.norm1_context(text, emb=temb)
 
-    y, t_y = block.attn(hidden_states=y, encoder_hidden_states=t_y, attention_mask=attention_mask, image_rotary_emb=freqs_cis)
+    y, t_y = block.attn(
+        hidden_states=y,
+        encoder_hidden_states=t_y,
+        attention_mask=attention_mask,
+        image_rotary_emb=freqs_cis,
+    )
     video = feed_forward(video, y, block.norm2, block.ff, parameters, index=index)
     return video, feed_forward(text, t_y, block.norm2_context, block.ff_context, t_parameters)
 
 
 def _single_block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
-    attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
-    token_replace_emb: Tensor | None = None, num_tokens: int = 0,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Tables = None,
+    token_replace_emb: Tensor | None = None,
+    num_tokens: int = 0,
+) -> tuple[Tensor, Tensor]:
     def attention(y: Tensor) -> Tensor:
         options = {"attention_mask": attention_mask, "image_rotary_emb": image_rotary_emb}
-        return joined(*block.attn(hidden_states=y[:, :video], encoder_hidden_states=y[:, video:], **options))
+        return joined(
+            *block.attn(hidden_states=y[:, :video], encoder_hidden_states=y[:, video:], **options)
+        )
 
     video, x, index = hidden_states.shape[1], joined(hidden_states, encoder_hidden_states), None
     if type(block) is stock.HunyuanVideoSingleTransformerBlock:
@@ -62,10 +79,16 @@ def _single_block(
 
 
 def _replacing_norm(
-    module: Any, hidden_states: Tensor, emb: Tensor, token_replace_emb: Tensor, first_frame_num_tokens: int
+    module: Any,
+    hidden_states: Tensor,
+    emb: Tensor,
+    token_replace_emb: Tensor,
+    first_frame_num_tokens: int,
 ) -> tuple[Tensor, ...]:
     x = hidden_states
-    usual, replaced = (module.linear(module.silu(e)).split(x.shape[-1], 1) for e in (emb, token_replace_emb))
+    usual, replaced = (
+        module.linear(module.silu(e)).split(x.shape[-1], 1) for e in (emb, token_replace_emb)
+    )
     shift, scale = torch.cat([usual[0], replaced[0]]), torch.cat([usual[1], replaced[1]])
     y = modulated(module.norm, x, scale, shift, index=_first_frame_index(x, first_frame_num_tokens))
     return y, *usual[2:], *replaced[2:]
@@ -79,9 +102,12 @@ def _replacing_norm(
     reviewed="c1af45a4",
 )
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor,
-    attention_mask: Tensor | None = None, image_rotary_emb: Tables = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Tables = None,
+) -> tuple[Tensor, Tensor]:
     video, text, split = hidden_states, encoder_hidden_states, hidden_states.shape[1]
     size, rope = attn.inner_dim // attn.heads, real_rope(image_rotary_emb, video)
     x = joined(video, text) if attn.add_q_proj is None else video
@@ -90,7 +116,14 @@ def attention(
         q, k, v = own.q.new_empty(own.q.shape), own.k.new_empty(own.k.shape), own.v
         for part, turn in ((slice(split), rope), (slice(split, None), None)):
             out = q[:, part], k[:, part]
-            qk_norm_rope(own.q[:, part], own.k[:, part], q_norm=own.q_norm, k_norm=own.k_norm, rope=turn, out=out)
+            qk_norm_rope(
+                own.q[:, part],
+                own.k[:, part],
+                q_norm=own.q_norm,
+                k_norm=own.k_norm,
+                rope=turn,
+                out=out,
+            )
     else:
         added = [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
         q, k, v = qkv(own, stream(added, size, attn.norm_added_q, attn.norm_added_k))
@@ -104,14 +137,30 @@ def attention(
 
 _GELU = ["torch.nn:GELU.forward"]
 double_block = Recipe(stock, "HunyuanVideoTransformerBlock", reviewed="a64fb488")(_double_block)
-single_block = Recipe(stock, "HunyuanVideoSingleTransformerBlock", restates=_GELU, reviewed="4a60d48a")(_single_block)
-replacing_double_block = Recipe(stock, "HunyuanVideoTokenReplaceTransformerBlock", reviewed="66afc2a6")(_double_block)
-replacing_single_block = Recipe(stock, "HunyuanVideoTokenReplaceSingleTransformerBlock", restates=_GELU, reviewed="e7331443")(_single_block)
-replacing_norm = Recipe(stock, "HunyuanVideoTokenReplaceAdaLayerNormZero", reviewed="f359e64a")(_replacing_norm)
-replacing_single_norm = Recipe(stock, "HunyuanVideoTokenReplaceAdaLayerNormZeroSingle", reviewed="ff3ce463")(_replacing_norm)
+single_block = Recipe(
+    stock, "HunyuanVideoSingleTransformerBlock", restates=_GELU, reviewed="4a60d48a"
+)(_single_block)
+replacing_double_block = Recipe(
+    stock, "HunyuanVideoTokenReplaceTransformerBlock", reviewed="66afc2a6"
+)(_double_block)
+replacing_single_block = Recipe(
+    stock, "HunyuanVideoTokenReplaceSingleTransformerBlock", restates=_GELU, reviewed="e7331443"
+)(_single_block)
+replacing_norm = Recipe(stock, "HunyuanVideoTokenReplaceAdaLayerNormZero", reviewed="f359e64a")(
+    _replacing_norm
+)
+replacing_single_norm = Recipe(
+    stock, "HunyuanVideoTokenReplaceAdaLayerNormZeroSingle", reviewed="ff3ce463"
+)(_replacing_norm)
 
 FAMILY = Family(
-    blocks=[double_block, single_block, replacing_double_block, replacing_single_block, shared.ada_norm_continuous],
+    blocks=[
+        double_block,
+        single_block,
+        replacing_double_block,
+        replacing_single_block,
+        shared.ada_norm_continuous,
+    ],
     parts=[
         *(attention, replacing_norm, replacing_single_norm),
         *(shared.ada_norm_zero, shared.ada_norm_single, shared.projected_gelu, *shared.NORMS),

@@ -39,7 +39,9 @@ class _Stream:
         self.x, y = residual_modulated(self.x, module=norm, **pending, **(modulation or {}))
         return y
 
-    def attend_to_text(self, norm: nn.Module, attn: nn.Module, adaptive: bool, text: Tensor, mask: Tensor | None) -> None:
+    def attend_to_text(
+        self, norm: nn.Module, attn: nn.Module, adaptive: bool, text: Tensor, mask: Tensor | None
+    ) -> None:
         y = self.read(norm, self.take(shift=6, scale=7) if adaptive else None)
         y = attn(y, encoder_hidden_states=text, query_rotary_emb=None, attention_mask=mask)
         self.add(y, self.take(gate=8) if adaptive else None)
@@ -56,20 +58,41 @@ def _modulated_text(text: Tensor, table: Tensor, temb: Tensor | None) -> Tensor:
     return modulate(text, scale, shift)
 
 
-@Recipe(stock, "LTX2VideoTransformerBlock", restates=["LTX2VideoTransformerBlock.get_mod_params"], reviewed="e8cc87e3")
+@Recipe(
+    stock,
+    "LTX2VideoTransformerBlock",
+    restates=["LTX2VideoTransformerBlock.get_mod_params"],
+    reviewed="e8cc87e3",
+)
 def block(
-    block: Any, hidden_states: Tensor, audio_hidden_states: Tensor,
-    encoder_hidden_states: Tensor, audio_encoder_hidden_states: Tensor, temb: Tensor, temb_audio: Tensor,
-    temb_ca_scale_shift: Tensor, temb_ca_audio_scale_shift: Tensor, temb_ca_gate: Tensor, temb_ca_audio_gate: Tensor,
-    temb_prompt: Tensor | None = None, temb_prompt_audio: Tensor | None = None,
-    video_rotary_emb: Tables = None, audio_rotary_emb: Tables = None,
-    ca_video_rotary_emb: Tables = None, ca_audio_rotary_emb: Tables = None,
-    encoder_attention_mask: Tensor | None = None, audio_encoder_attention_mask: Tensor | None = None,
-    self_attention_mask: Tensor | None = None, audio_self_attention_mask: Tensor | None = None,
-    a2v_cross_attention_mask: Tensor | None = None, v2a_cross_attention_mask: Tensor | None = None,
-    use_a2v_cross_attention: bool = True, use_v2a_cross_attention: bool = True,
-    perturbation_mask: Tensor | None = None, all_perturbed: Any = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    audio_hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    audio_encoder_hidden_states: Tensor,
+    temb: Tensor,
+    temb_audio: Tensor,
+    temb_ca_scale_shift: Tensor,
+    temb_ca_audio_scale_shift: Tensor,
+    temb_ca_gate: Tensor,
+    temb_ca_audio_gate: Tensor,
+    temb_prompt: Tensor | None = None,
+    temb_prompt_audio: Tensor | None = None,
+    video_rotary_emb: Tables = None,
+    audio_rotary_emb: Tables = None,
+    ca_video_rotary_emb: Tables = None,
+    ca_audio_rotary_emb: Tables = None,
+    encoder_attention_mask: Tensor | None = None,
+    audio_encoder_attention_mask: Tensor | None = None,
+    self_attention_mask: Tensor | None = None,
+    audio_self_attention_mask: Tensor | None = None,
+    a2v_cross_attention_mask: Tensor | None = None,
+    v2a_cross_attention_mask: Tensor | None = None,
+    use_a2v_cross_attention: bool = True,
+    use_v2a_cross_attention: bool = True,
+    perturbation_mask: Tensor | None = None,
+    all_perturbed: Any = None,
+) -> tuple[Tensor, Tensor]:
     video = _Stream(hidden_states, block.scale_shift_table, temb)
     audio = _Stream(audio_hidden_states, block.audio_scale_shift_table, temb_audio)
 
@@ -80,22 +103,42 @@ def block(
     ):
         y = part.read(norm, part.take(shift=0, scale=1))
         options = perturbation if block.perturbed_attn else {}
-        y = attn(hidden_states=y, encoder_hidden_states=None, query_rotary_emb=tables, attention_mask=mask, **options)
+        y = attn(
+            hidden_states=y,
+            encoder_hidden_states=None,
+            query_rotary_emb=tables,
+            attention_mask=mask,
+            **options,
+        )
         part.add(y, part.take(gate=2))
 
     text, audio_text = encoder_hidden_states, audio_encoder_hidden_states
     if block.cross_attn_adaln:
         text = _modulated_text(text, block.prompt_scale_shift_table, temb_prompt)
-        audio_text = _modulated_text(audio_text, block.audio_prompt_scale_shift_table, temb_prompt_audio)
-    video.attend_to_text(block.norm2, block.attn2, block.video_cross_attn_adaln, text, encoder_attention_mask)
+        audio_text = _modulated_text(
+            audio_text, block.audio_prompt_scale_shift_table, temb_prompt_audio
+        )
+    video.attend_to_text(
+        block.norm2, block.attn2, block.video_cross_attn_adaln, text, encoder_attention_mask
+    )
     audio.attend_to_text(
-        block.audio_norm2, block.audio_attn2, block.audio_cross_attn_adaln, audio_text, audio_encoder_attention_mask
+        block.audio_norm2,
+        block.audio_attn2,
+        block.audio_cross_attn_adaln,
+        audio_text,
+        audio_encoder_attention_mask,
     )
 
     if use_a2v_cross_attention or use_v2a_cross_attention:
         v, a = video.read(block.audio_to_video_norm), audio.read(block.video_to_audio_norm)
-        v_table, a_table = block.video_a2v_cross_attn_scale_shift_table, block.audio_a2v_cross_attn_scale_shift_table
-        v_take, a_take = _tabled(v_table[:4], temb_ca_scale_shift), _tabled(a_table[:4], temb_ca_audio_scale_shift)
+        v_table, a_table = (
+            block.video_a2v_cross_attn_scale_shift_table,
+            block.audio_a2v_cross_attn_scale_shift_table,
+        )
+        v_take, a_take = (
+            _tabled(v_table[:4], temb_ca_scale_shift),
+            _tabled(a_table[:4], temb_ca_audio_scale_shift),
+        )
         if use_a2v_cross_attention:
             y = block.audio_to_video_attn(
                 modulate(v, **v_take(scale=0, shift=1)),
@@ -125,14 +168,20 @@ def _rope(attn: Any, tables: Sequence[Tensor]) -> Rope:
     return Rope(cos.unflatten(2, (attn.heads, -1)), sin.unflatten(2, (attn.heads, -1)))
 
 
-def _queries_and_keys(attn: Any, q: Tensor, k: Tensor, q_tables: Tables, k_tables: Tables) -> tuple[Tensor, Tensor]:
+def _queries_and_keys(
+    attn: Any, q: Tensor, k: Tensor, q_tables: Tables, k_tables: Tables
+) -> tuple[Tensor, Tensor]:
     if q_tables is None:
-        return attn.norm_q(q).unflatten(2, (attn.heads, -1)), attn.norm_k(k).unflatten(2, (attn.heads, -1))
+        return attn.norm_q(q).unflatten(2, (attn.heads, -1)), attn.norm_k(k).unflatten(
+            2, (attn.heads, -1)
+        )
     q, q_norm = across_heads(attn.norm_q, q, attn.heads)
     k, k_norm = across_heads(attn.norm_k, k, attn.heads)
     if k_tables is None:
         return qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=_rope(attn, q_tables))
-    return apply_rope(q, _rope(attn, q_tables), norm=q_norm), apply_rope(k, _rope(attn, k_tables), norm=k_norm)
+    return apply_rope(q, _rope(attn, q_tables), norm=q_norm), apply_rope(
+        k, _rope(attn, k_tables), norm=k_norm
+    )
 
 
 @Recipe(
@@ -143,10 +192,15 @@ def _queries_and_keys(attn: Any, q: Tensor, k: Tensor, q_tables: Tables, k_table
     reviewed="5d18f40a",
 )
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
-    attention_mask: Tensor | None = None, query_rotary_emb: Tables = None, key_rotary_emb: Tables = None,
-    perturbation_mask: Tensor | None = None, all_perturbed: Any = None,
-) -> Tensor:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    query_rotary_emb: Tables = None,
+    key_rotary_emb: Tables = None,
+    perturbation_mask: Tensor | None = None,
+    all_perturbed: Any = None,
+) -> Tensor:
     x, mask = hidden_states, attention_mask
     context = x if encoder_hidden_states is None else encoder_hidden_states
     if mask is not None:

@@ -43,7 +43,9 @@ class Report:
         lines = [f"ditfuse: {self.fused} fused calls, {self.fallback} fallbacks"]
         lines += [f"  {count} × {reason}" for reason, count in self.reasons.items()]
         if not self.fused and not self.reasons:
-            lines.append("  Nothing has run yet, or only inside a torch.compile of the whole model.")
+            lines.append(
+                "  Nothing has run yet, or only inside a torch.compile of the whole model."
+            )
         return "\n".join(lines)
 
 
@@ -97,7 +99,9 @@ def report(pipeline_or_model: object) -> Report:
 
 def _models(target: object) -> list[tuple[nn.Module, Any]]:
     """The known models in a module or pipeline, each with its family."""
-    parts = [target] if isinstance(target, nn.Module) else getattr(target, "components", {}).values()
+    parts = (
+        [target] if isinstance(target, nn.Module) else getattr(target, "components", {}).values()
+    )
     modules = (module for part in parts if isinstance(part, nn.Module) for module in part.modules())
     found = {module: name for module in modules for name in _family_names(module)}
     if not found:
@@ -106,7 +110,8 @@ def _models(target: object) -> list[tuple[nn.Module, Any]]:
             f"It knows diffusers' {', '.join(FAMILIES)}."
         )
     return [
-        (model, importlib.import_module(f"ditfuse.models.{name}").FAMILY) for model, name in found.items()
+        (model, importlib.import_module(f"ditfuse.models.{name}").FAMILY)
+        for model, name in found.items()
     ]
 
 

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 _constants: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
-"""An entry for each model configuration and device. A CUDA graph may read one, so none is dropped."""
+"""One for each model configuration and device. A CUDA graph may read it, so none is dropped."""
 
 
-def _per_channel(theta: float, widths: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def _per_channel(
+    theta: float, widths: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """The axis that each channel follows, and its frequency."""
     steps = [torch.arange(0, width, 2, dtype=dtype, device=device) / width for width in widths]
     frequencies = torch.cat([1.0 / float(theta) ** step for step in steps])
-    axes = torch.cat([torch.full((width,), axis, device=device) for axis, width in enumerate(widths)])
+    axes = torch.cat(
+        [torch.full((width,), axis, device=device) for axis, width in enumerate(widths)]
+    )
     return axes, frequencies[:, None].expand(-1, 2).flatten()
 
 

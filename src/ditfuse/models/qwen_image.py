@@ -8,45 +8,71 @@ from diffusers.models.transformers import transformer_qwenimage as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, project_out, qkv, stream
+from ditfuse.models.attention import attend, project_dense, qkv, stream
 from ditfuse.models.glue import choice_index, feed_forward, modulated
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.ops.rope import Rope
 
 
-@Recipe(stock, "QwenImageTransformerBlock", restates=["QwenImageTransformerBlock._modulate"], reviewed="80e355bb")
+@Recipe(
+    stock,
+    "QwenImageTransformerBlock",
+    restates=["QwenImageTransformerBlock._modulate"],
+    reviewed="80e355bb",
+)
 def block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, encoder_hidden_states_mask: Tensor | None,
-    temb: Tensor, image_rotary_emb: Sequence[Tensor] | None = None,
-    joint_attention_kwargs: dict[str, Any] | None = None, modulate_index: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    encoder_hidden_states_mask: Tensor | None,
+    temb: Tensor,
+    image_rotary_emb: Sequence[Tensor] | None = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    modulate_index: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
-    shift, scale, *parameters = block.img_mod(temb).chunk(6, -1)
-    t_shift, t_scale, *t_parameters = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb).chunk(6, -1)
+    packed, t_packed = (
+        block.img_mod(temb),
+        block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb),
+    )
     index = None if modulate_index is None else choice_index(modulate_index != 0, image)
-    if index is None:
-        shift, scale = shift[:, None], scale[:, None]
+    shift, scale, *parameters = (packed.unsqueeze(1) if index is None else packed).chunk(6, -1)
+    t_shift, t_scale, *t_parameters = t_packed.unsqueeze(1).chunk(6, -1)
 
     y, t_y = block.attn(
         hidden_states=modulated(block.img_norm1, image, scale, shift, index=index),
-        encoder_hidden_states=modulated(block.txt_norm1, text, t_scale[:, None], t_shift[:, None]),
+        encoder_hidden_states=modulated(block.txt_norm1, text, t_scale, t_shift),
         encoder_hidden_states_mask=encoder_hidden_states_mask,
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
     )
-    image = feed_forward(image, y, block.img_norm2, block.img_mlp, parameters, index=index, clip=True)
+    image = feed_forward(
+        image, y, block.img_norm2, block.img_mlp, parameters, index=index, clip=True
+    )
     text = feed_forward(text, t_y, block.txt_norm2, block.txt_mlp, t_parameters, clip=True)
     return text, image
 
 
-@Recipe(stock, "Attention", processors=["QwenDoubleStreamAttnProcessor2_0"], restates=["apply_rotary_emb_qwen"], reviewed="efe52f68 392614e3")
+@Recipe(
+    stock,
+    "Attention",
+    processors=["QwenDoubleStreamAttnProcessor2_0"],
+    restates=["apply_rotary_emb_qwen"],
+    reviewed="efe52f68 392614e3",
+)
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, *,
-    encoder_hidden_states_mask: Tensor | None = None, image_rotary_emb: Sequence[Tensor] | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    *,
+    encoder_hidden_states_mask: Tensor | None = None,
+    image_rotary_emb: Sequence[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
     image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
     if mask is not None:
-        mask = torch.cat([mask, image.new_ones(image.shape[:2], dtype=torch.bool)], 1)[:, None, None]
+        mask = torch.cat([mask, image.new_ones(image.shape[:2], dtype=torch.bool)], 1)[
+            :, None, None
+        ]
     rope, text_rope = map(Rope.from_complex, image_rotary_emb) if image_rotary_emb else (None, None)
     size = attn.inner_dim // attn.heads
 
@@ -56,9 +82,10 @@ def attention(
     heads = qkv(stream(added, size, attn.norm_added_q, attn.norm_added_k, text_rope), image_stream)
     del own, added, image_stream
     y = attend(stock, attn, *heads, mask)
-    # Stock copies here too, and a biased linear has other bits on a strided input.
-    text_y, y = y[:, : text.shape[1]].contiguous(), y[:, text.shape[1] :].contiguous()
-    return project_out(attn, y), attn.to_add_out(text_y)
+    return project_dense(attn, y, text.shape[1])
 
 
-FAMILY = Family(blocks=[block, shared.ada_norm_continuous], parts=[attention, shared.projected_gelu, *shared.NORMS])
+FAMILY = Family(
+    blocks=[block, shared.ada_norm_continuous],
+    parts=[attention, shared.projected_gelu, *shared.NORMS],
+)

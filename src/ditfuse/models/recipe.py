@@ -133,7 +133,9 @@ def _place(source: ModuleType, name: str) -> tuple[object, str]:
 def _needs_gradients(module: nn.Module, args: object, kwargs: object) -> bool:
     if any(parameter.requires_grad for parameter in module.parameters()):
         return True
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs)))
+    return any(
+        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs))
+    )
 
 
 def may_bypass(module: nn.Module) -> bool:

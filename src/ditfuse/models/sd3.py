@@ -18,9 +18,12 @@ from ditfuse.ops.modulation import gated_residual, modulate
 
 @Recipe(stock, "JointTransformerBlock", reviewed="8b184e95")
 def block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor,
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
     joint_attention_kwargs: dict[str, Any] | None = None,
-) -> tuple[Tensor | None, Tensor]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor]:
     image, text, options = hidden_states, encoder_hidden_states, joint_attention_kwargs or {}
     y, *parameters = block.norm1(image, emb=temb)
     if block.context_pre_only:
@@ -32,17 +35,24 @@ def block(
     if block.use_dual_attention:
         gate, *parameters, second_input, second_gate = parameters
         image = gated_residual(image, y, gate[:, None])
-        y, parameters = block.attn2(hidden_states=second_input, **options), [second_gate, *parameters]
+        y, parameters = (
+            block.attn2(hidden_states=second_input, **options),
+            [second_gate, *parameters],
+        )
     image = feed_forward(image, y, block.norm2, _chunked(block, block.ff), parameters)
     if block.context_pre_only:
         return None, image
-    return feed_forward(text, t_y, block.norm2_context, _chunked(block, block.ff_context), t_parameters), image
+    return feed_forward(
+        text, t_y, block.norm2_context, _chunked(block, block.ff_context), t_parameters
+    ), image
 
 
 def _chunked(block: Any, mlp: nn.Module) -> Any:
     if block._chunk_size is None:
         return mlp
-    return functools.partial(stock._chunked_feed_forward, mlp, chunk_dim=block._chunk_dim, chunk_size=block._chunk_size)
+    return functools.partial(
+        stock._chunked_feed_forward, mlp, chunk_dim=block._chunk_dim, chunk_size=block._chunk_size
+    )
 
 
 @Recipe(stock, "SD35AdaLayerNormZeroX", reviewed="5796cb7f")
@@ -53,20 +63,29 @@ def dual_norm(module: Any, hidden_states: Tensor, emb: Any = None) -> tuple[Tens
     return first, *parameters, modulate(x, scale2[:, None], shift2[:, None], norm=norm), gate2
 
 
-def _stream(x: Tensor, heads: int, linears: Sequence[nn.Module], norms: Sequence[nn.Module | None]) -> Stream:
+def _stream(
+    x: Tensor, heads: int, linears: Sequence[nn.Module], norms: Sequence[nn.Module | None]
+) -> Stream:
     q, k, v = (linear(x).unflatten(2, (heads, -1)) for linear in linears)
     # A norm that has to be called sees head-major tensors, as in stock.
-    (q, q_norm), (k, k_norm) = absorb(norms[0], q.transpose(1, 2)), absorb(norms[1], k.transpose(1, 2))
+    (q, q_norm), (k, k_norm) = (
+        absorb(norms[0], q.transpose(1, 2)),
+        absorb(norms[1], k.transpose(1, 2)),
+    )
     return Stream(q.transpose(1, 2), k.transpose(1, 2), v, q_norm, k_norm)
 
 
 @Recipe(attention_processor, "Attention", processors=["JointAttnProcessor2_0"], reviewed="0383def0")
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
     attention_mask: object = None,  # Stock ignores it too.
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+) -> Tensor | tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
-    streams = [_stream(image, attn.heads, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k))]
+    streams = [
+        _stream(image, attn.heads, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k))
+    ]
     if text is not None:
         linears = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
         streams.append(_stream(text, attn.heads, linears, (attn.norm_added_q, attn.norm_added_k)))

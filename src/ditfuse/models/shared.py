@@ -18,7 +18,9 @@ def _norm_alone(module: nn.Module, x: Tensor, /) -> Tensor:
     """A norm that is called after all, for its hooks or by stock code, is still a kernel."""
     norm = Norm.of(module)
     if not keeps_dtype(norm, x):
-        return as_stock("its weight has another dtype than its input, or it is on an NPU", module, x)
+        return as_stock(
+            "its weight has another dtype than its input, or it is on an NPU", module, x
+        )
     # diffusers' RMSNorm keeps its input's layout, and a caller's `view` may depend on that.
     out = torch.empty_like(x) if norm.rounding == "before_weight" else None
     return modulate(x, None, norm=norm, out=out)
@@ -34,18 +36,23 @@ NORMS = (
 
 @Recipe(normalization, "AdaLayerNormZero", reviewed="0c8f43e0")
 def ada_norm_zero(
-    module: Any, x: Tensor, timestep: Any = None, class_labels: Any = None, hidden_dtype: Any = None, emb: Any = None
+    module: Any,
+    x: Tensor,
+    timestep: Any = None,
+    class_labels: Any = None,
+    hidden_dtype: Any = None,
+    emb: Any = None,
 ) -> tuple[Tensor, ...]:
     if module.emb is not None:
         emb = module.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
     shift, scale, *rest = module.linear(module.silu(emb)).chunk(6, 1)
-    return modulated(module.norm, x, scale[:, None], shift[:, None]), *rest
+    return modulated(module.norm, x, scale.unsqueeze(1), shift.unsqueeze(1)), *rest
 
 
 @Recipe(normalization, "AdaLayerNormZeroSingle", reviewed="ebf2598c")
 def ada_norm_single(module: Any, x: Tensor, emb: Any = None) -> tuple[Tensor, Tensor]:
     shift, scale, gate = module.linear(module.silu(emb)).chunk(3, 1)
-    return modulated(module.norm, x, scale[:, None], shift[:, None]), gate
+    return modulated(module.norm, x, scale.unsqueeze(1), shift.unsqueeze(1)), gate
 
 
 @Recipe(normalization, "AdaLayerNormContinuous", reviewed="89189a22")

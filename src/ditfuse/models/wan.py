@@ -19,7 +19,11 @@ _TEXT_TOKENS = 512  # Any context before these is the image's.
 
 @Recipe(stock, "WanTransformerBlock", reviewed="17ee444e")
 def block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Sequence[Tensor]
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    rotary_emb: Sequence[Tensor],
 ) -> Tensor:
     x = hidden_states
     take = Tabled(temb if temb.dim() == 4 else temb[:, None], block.scale_shift_table[0].float())
@@ -37,9 +41,12 @@ def block(
 
 @Recipe(stock, "WanAttention", processors=["WanAttnProcessor"], reviewed="6c0cc431")
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: Any = None,
-    attention_mask: Tensor | None = None, rotary_emb: Sequence[Tensor] | None = None,
-) -> Tensor:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Any = None,
+    attention_mask: Tensor | None = None,
+    rotary_emb: Sequence[Tensor] | None = None,
+) -> Tensor:
     context, image, heads = encoder_hidden_states, None, (attn.heads, -1)
     if attn.add_k_proj is not None:
         split = context.shape[1] - _TEXT_TOKENS
@@ -58,7 +65,9 @@ def attention(
     if image is not None:
         image_k, image_v = stock._get_added_kv_projections(attn, image)
         image_k = attn.norm_added_k(image_k)
-        from_image = attend(stock, attn, q, image_k.unflatten(2, heads), image_v.unflatten(2, heads), parallel=False)
+        from_image = attend(
+            stock, attn, q, image_k.unflatten(2, heads), image_v.unflatten(2, heads), parallel=False
+        )
     y = attend(stock, attn, q, k, v, attention_mask, parallel=context is None)
     return project_out(attn, y if from_image is None else gated_residual(y, from_image))
 

@@ -17,11 +17,20 @@ from ditfuse.ops.rope import Rope
 
 @Recipe(stock, "ZImageTransformerBlock", restates=["select_per_token"], reviewed="5060ae5b")
 def block(
-    block: Any, x: Tensor, attn_mask: Tensor | None, freqs_cis: Tensor, adaln_input: Tensor | None = None,
-    noise_mask: Tensor | None = None, adaln_noisy: Tensor | None = None, adaln_clean: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    scale = gate = ff_scale = ff_gate = index = None
-    if block.modulation:
+    block: Any,
+    x: Tensor,
+    attn_mask: Tensor | None,
+    freqs_cis: Tensor,
+    adaln_input: Tensor | None = None,
+    noise_mask: Tensor | None = None,
+    adaln_noisy: Tensor | None = None,
+    adaln_clean: Tensor | None = None,
+) -> Tensor:
+    index = None
+    if not block.modulation:  # Multiplying by one is exact, and saves compiling three more kernels.
+        scale = ff_scale = x.new_zeros(x.shape[-1])
+        gate = ff_gate = x.new_ones(x.shape[-1])
+    else:
         if noise_mask is None:
             packed = block.adaLN_modulation(adaln_input)[:, None]
         else:
@@ -31,7 +40,9 @@ def block(
         gate, ff_gate = gate.tanh(), ff_gate.tanh()
 
     y = modulated(block.attention_norm1, x, scale, index=index)
-    y, norm = absorb(block.attention_norm2, block.attention(y, attention_mask=attn_mask, freqs_cis=freqs_cis))
+    y, norm = absorb(
+        block.attention_norm2, block.attention(y, attention_mask=attn_mask, freqs_cis=freqs_cis)
+    )
     x, y = residual_modulated(x, y, gate, block.ffn_norm1, ff_scale, update_norm=norm, index=index)
     y, norm = absorb(block.ffn_norm2, block.feed_forward(y))
     return gated_residual(x, y, ff_gate, update_norm=norm, index=index)
@@ -39,9 +50,12 @@ def block(
 
 @Recipe(stock, "Attention", processors=["ZSingleStreamAttnProcessor"], reviewed="cff13b34")
 def attention(
-    attn: Any, hidden_states: Tensor, encoder_hidden_states: None = None,
-    attention_mask: Tensor | None = None, freqs_cis: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: None = None,
+    attention_mask: Tensor | None = None,
+    freqs_cis: Tensor | None = None,
+) -> Tensor:
     x, mask = hidden_states, attention_mask
     if mask is not None and mask.dim() == 2:
         mask = mask[:, None, None]

@@ -27,7 +27,9 @@ class ActivationCall(NamedTuple):
     gate: Tensor
     up: Tensor | None
     function: str
-    packed: bool = False  # `gate` holds both. Splitting it takes as long as a launch, so that waits.
+    packed: bool = (
+        False  # `gate` holds both. Splitting it takes as long as a launch, so that waits.
+    )
 
     def labels(self) -> Sequence[str]:
         return ("gate" if self.packed or self.up is not None else "x", "up")
@@ -39,7 +41,9 @@ class ActivationCall(NamedTuple):
         width = self.gate.shape[-1]
         if width % 2:
             raise ValueError(f"gate has width {width}; expected an even width without up")
-        return ActivationCall(self.gate[..., : width // 2], self.gate[..., width // 2 :], self.function)
+        return ActivationCall(
+            self.gate[..., : width // 2], self.gate[..., width // 2 :], self.function
+        )
 
     def check(self) -> list[Result]:
         gate, up, *_ = self.unpacked()
@@ -69,7 +73,8 @@ class ActivationCall(NamedTuple):
         rows = Rows(shape, [s for s in strides if s])
         tile = streaming_tile(rows.width, gate.element_size())
         operands = [
-            operand(t, rows.strides(s)) if t is not None and s else None for t, s in zip(tensors, strides)
+            operand(t, rows.strides(s)) if t is not None and s else None
+            for t, s in zip(tensors, strides)
         ]
         second_half = vectored(rows.width * gate.stride(-1), tile.vector) if self.packed else None
         arguments = (rows.extent(tile), second_half, self.function, *tile[:3])
@@ -78,8 +83,10 @@ class ActivationCall(NamedTuple):
         return Plan(launch, [Probe(self.function, activates_as_pytorch, probe)])
 
 
-def activates_as_pytorch(device: torch.device, function: str, dtype: torch.dtype, split: bool, packed: bool) -> bool:
-    """Tries every 16-bit value, in the shape of a model's MLP so that no other kernel is compiled."""
+def activates_as_pytorch(
+    device: torch.device, function: str, dtype: torch.dtype, split: bool, packed: bool
+) -> bool:
+    """Tries every 16-bit value, in a shape that needs no other kernel than a model's MLP."""
     if dtype == torch.float32:
         x = selfcheck.sample(64, 1024, dtype, device)
     else:

@@ -91,13 +91,19 @@ class HeadCall(NamedTuple):
         for name, (x, norm) in zip(self.labels(), self.streams()):
             checks.check_float(name, x)
             if x.dim() not in (3, 4):
-                raise ValueError(f"{name} has shape {list(x.shape)}; expected [B, S, H, d] or [S, H, d]")
+                raise ValueError(
+                    f"{name} has shape {list(x.shape)}; expected [B, S, H, d] or [S, H, d]"
+                )
             if x.dtype != q.dtype:
                 raise TypeError(f"k has dtype {x.dtype}; expected {q.dtype}, like q")
             if x.shape[:-2] != q.shape[:-2] or x.shape[-1] != q.shape[-1]:
-                raise ValueError(f"k has shape {list(x.shape)}; expected q's {list(q.shape)} but for the heads")
+                raise ValueError(
+                    f"k has shape {list(x.shape)}; expected q's {list(q.shape)} but for the heads"
+                )
             if norm:
-                check_parameters("norm." if name == "x" else f"{name}_norm.", norm, _norm_width(x, norm))
+                check_parameters(
+                    "norm." if name == "x" else f"{name}_norm.", norm, _norm_width(x, norm)
+                )
             if rope := self.rope:
                 check_rope(rope, name, x)
             results.append(Result(x.shape, self.dtype or x.dtype, (name,)))
@@ -129,18 +135,24 @@ class HeadCall(NamedTuple):
         if tile.heads * tile.channels > WIDEST:
             return TOO_WIDE
         if widest > size != tile.channels:
-            return Plan(None, [f"a norm across heads of size {size} is a kernel of its own"], in_parts)
+            return Plan(
+                None, [f"a norm across heads of size {size} is a kernel of its own"], in_parts
+            )
 
         doubts = [*norms[0].doubts, *norms[1].doubts]
-        stage, tables = None, [None, None]
+        stage = cos = sin = None
         if rope:
-            cos, sin = tables = [table_axes(rope.cos), table_axes(rope.sin)]
+            cos, sin = table_axes(rope.cos), table_axes(rope.sin)
             width = rotary_width(rope, q)
-            stage = RopeStage(rope.pairing, rope.rounding, width, cos.shape[-1] < width, cos.shape[2])
+            stage = RopeStage(
+                rope.pairing, rope.rounding, width, cos.shape[-1] < width, cos.shape[2]
+            )
             if rope.rounding != "products":
-                doubts.append(Probe(f"{rope.rounding} rotation", rotates_as_pytorch, (rope.rounding,)))
+                doubts.append(
+                    Probe(f"{rope.rounding} rotation", rotates_as_pytorch, (rope.rounding,))
+                )
         operands = [
-            *(_by_head(t) for t in (q, self.k, *tables)),
+            *(_by_head(t) for t in (q, self.k, cos, sin)),
             *(_norm_parameter(p, size) for p in self[4:8]),
             *(_by_head(t) for t in [*outs, None][:2]),
         ]
@@ -156,7 +168,9 @@ class HeadCall(NamedTuple):
             *tile[:4],
         )
         programs = ceil_div(rows, tile.tokens) * ceil_div(heads, tile.heads)
-        return Plan(Launch(head_kernel, programs, tile.warps, operands, arguments), doubts, in_parts)
+        return Plan(
+            Launch(head_kernel, programs, tile.warps, operands, arguments), doubts, in_parts
+        )
 
 
 def head_tile(heads: int, size: int, itemsize: int, across_heads: bool, crowded: bool) -> HeadTile:
@@ -210,7 +224,9 @@ def _norms_first(call: HeadCall, outs: Sequence[Tensor]) -> None:
 def rotates_as_pytorch(device: torch.device, rounding: str) -> bool:
     """Which product PyTorch fuses into the sum is up to its compiler, and shows in fp32."""
     x, cos, sin = selfcheck.sample(3 * 64, 64, torch.float32, device).chunk(3)
-    call = HeadCall(x[:, None], None, cos[:, :32], sin[:, :32], pairing="adjacent", rounding=rounding)
+    call = HeadCall(
+        x[:, None], None, cos[:, :32], sin[:, :32], pairing="adjacent", rounding=rounding
+    )
     return selfcheck.kernel_matches(call)
 
 

@@ -29,8 +29,8 @@ def modulate(
     """`norm(x) * (1 + scale) + shift`, rounded as `[[norm(x)·[1 + scale]] + shift]`.
 
     `scale` and `shift` broadcast to `x`; None leaves a stage out. `index`, of shape `x.shape[:-1]`,
-    picks rows of `[N, C]` parameters, and gives NaN where it is outside 0 to N - 1. A table is added
-    to its parameter first. `plus_one=False` multiplies by `scale` itself.
+    picks rows of `[N, C]` parameters, and gives NaN where it is outside 0 to N - 1. A table is
+    added to its parameter first. `plus_one=False` multiplies by `scale` itself.
     """
     weight, bias, kind, eps, rounding = to_fields("norm", norm)
     call = (
@@ -100,7 +100,9 @@ def residual_modulate(
 def _with_numbers(fields: Fields) -> Fields:
     """A `RowCall`'s fields, with each Python number as a tensor so that no value is compiled in."""
     gate, scale, shift = fields[2:5]
-    if not (isinstance(gate, _NUMBERS) or isinstance(scale, _NUMBERS) or isinstance(shift, _NUMBERS)):
+    if not (
+        isinstance(gate, _NUMBERS) or isinstance(scale, _NUMBERS) or isinstance(shift, _NUMBERS)
+    ):
         return fields
     call = RowCall(*fields)
     for name, value in (("gate", gate), ("scale", scale), ("shift", shift)):

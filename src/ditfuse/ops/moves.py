@@ -38,7 +38,9 @@ class CopyCall(NamedTuple):
         if self.to == "heads":
             check_axes("x", x, 2)
             if self.heads < 1 or x.shape[-1] % self.heads:
-                raise ValueError(f"heads is {self.heads}; expected a divisor of x's width {x.shape[-1]}")
+                raise ValueError(
+                    f"heads is {self.heads}; expected a divisor of x's width {x.shape[-1]}"
+                )
             x = x.view(*x.shape[:-1], self.heads, x.shape[-1] // self.heads)
         if self.to:
             check_axes("x", x, 3)
@@ -81,7 +83,9 @@ class ScatterCall(NamedTuple):
             raise RuntimeError(f"step is {self.step}; expected a positive step")
         due = self._slice().shape
         if self.src.shape != due:
-            raise RuntimeError(f"src has shape {list(self.src.shape)}; expected the slice's {list(due)}")
+            raise RuntimeError(
+                f"src has shape {list(self.src.shape)}; expected the slice's {list(due)}"
+            )
         return [Result(self.input.shape, self.input.dtype, ("input",))]
 
     def _slice(self) -> Tensor:
@@ -101,7 +105,9 @@ class ScatterCall(NamedTuple):
             vectored(taken.start, move.tile.vector if move.along_columns else 1),
             vectored(length, move.tile.vector if move.along_columns else 1),
             None if step == 1 else Integer(step),
-            column_stride(move.src_step) if move.along_columns else vectored(move.src_step, move.tile.vector),
+            column_stride(move.src_step)
+            if move.along_columns
+            else vectored(move.src_step, move.tile.vector),
         )
         return move.plan(bounds)
 
@@ -150,7 +156,9 @@ class _Move:
         src_step = 0 if position is None else of_src[position]
 
         # Each axis as (size, its strides in x, src, out and the position).
-        axes = list(zip(x.shape or (1,), of_x, of_src, of_out, (int(a == position) for a in range(rank))))
+        axes = list(
+            zip(x.shape or (1,), of_x, of_src, of_out, (int(a == position) for a in range(rank)))
+        )
         if not fixed_columns:
             axes.sort(key=lambda axis: (axis[0] > 1, -axis[3]))
             while len(axes) > 1 and axes[-1][0] < _NARROW and _continues(axes[-2], axes[-1]):
@@ -177,7 +185,12 @@ class _Move:
             for t, s in zip(self._tensors, strides)
         ]
         leading = [0 if self.along_columns else Integer(stride) for stride in position[:-1]]
-        arguments = (rows.extent(tile), (*leading, position[-1]) if self._selects else None, bounds, *tile[:3])
+        arguments = (
+            rows.extent(tile),
+            (*leading, position[-1]) if self._selects else None,
+            bounds,
+            *tile[:3],
+        )
         return Plan(Launch(layout_kernel, rows.programs(tile), tile.warps, operands, arguments))
 
 

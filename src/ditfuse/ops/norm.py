@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ditfuse.ops.checks import at_least_float32, check_choice, check_float
 
+_KINDS = ("layer", "rms")
+_ROUNDINGS = ("output", "before_weight", "fp32")
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _DIFFUSERS_NORMS = {"RMSNorm": ("rms", "before_weight"), "FP32LayerNorm": ("layer", "fp32")}
 _TORCH_NORMS = {nn.LayerNorm: ("layer", "output"), nn.RMSNorm: ("rms", "output")}
@@ -34,8 +36,9 @@ class Norm:
     rounding: str = "output"
 
     def __post_init__(self) -> None:
-        check_choice("kind", self.kind, ("layer", "rms"))
-        check_choice("rounding", self.rounding, ("output", "before_weight", "fp32"))
+        if self.kind not in _KINDS or self.rounding not in _ROUNDINGS:
+            check_choice("kind", self.kind, _KINDS)
+            check_choice("rounding", self.rounding, _ROUNDINGS)
         if not isinstance(self.eps, (int, float)) or not self.eps >= 0:
             raise ValueError(f"eps is {self.eps!r}; expected a number that is 0 or more")
 
@@ -59,8 +62,8 @@ class Norm:
         shape = source.dim if rounding == "before_weight" else source.normalized_shape
         if len(shape) != 1:
             raise ValueError(f"module normalises over {list(shape)}; expected a single axis")
-        bias = None if module_type is nn.RMSNorm else source.bias
-        return cls(kind, _FLOAT32_EPS if source.eps is None else source.eps, source.weight, bias, rounding)
+        weight, bias = source.weight, None if module_type is nn.RMSNorm else source.bias
+        return cls(kind, _FLOAT32_EPS if source.eps is None else source.eps, weight, bias, rounding)
 
 
 NormFields = tuple[Tensor | None, Tensor | None, str, float, str]

@@ -18,7 +18,9 @@ def layer_norm(
     Computed in fp32 and rounded once, as `F.layer_norm`. For other roundings pass a `Norm` to
     `modulate`, with `scale=None`.
     """
-    return NORM(RowCall(x, weight=weight, bias=bias, kind="layer", eps=eps, rounding="output"), (out,))[0]
+    return NORM(
+        RowCall(x, weight=weight, bias=bias, kind="layer", eps=eps, rounding="output"), (out,)
+    )[0]
 
 
 def rms_norm(

@@ -32,7 +32,7 @@ _PROBE_EPS = 1e-6
 
 @dataclass(frozen=True)
 class MeanTree:
-    """`lanes` threads keep `vector` sums each, then fold within each `group`, then across groups."""
+    """`lanes` threads keep `vector` sums each, and fold within each `group`, then across."""
 
     lanes: int
     vector: int
@@ -121,8 +121,10 @@ def kernel_statistics(x: Tensor, stage: NormStage, numbers: tuple[float, float])
     return out
 
 
-def has_pytorch_statistics(device: torch.device, stage: NormStage, dtype: torch.dtype, rows: int) -> bool:
-    """Compares fp32 statistics: 16-bit outputs would hide all but a few differences in a million."""
+def has_pytorch_statistics(
+    device: torch.device, stage: NormStage, dtype: torch.dtype, rows: int
+) -> bool:
+    """Compares fp32 statistics: 16-bit outputs would show a few differences in a million."""
     width = stage.width
     x = selfcheck.sample(math.ceil(_PROBE_ROWS / rows) * rows, width, dtype, device)
     mean, scale = kernel_statistics(x, stage, (_PROBE_EPS, _mean_factor(rows, width))).cpu().T

@@ -60,12 +60,18 @@ def check_rope(rope: Rope, name: str, x: Tensor) -> None:
     if sin.dtype != cos.dtype:
         raise TypeError(f"rope.sin has dtype {sin.dtype}; expected {cos.dtype}, like rope.cos")
     if sin.shape != cos.shape:
-        raise ValueError(f"rope.sin has shape {list(sin.shape)}; expected {list(cos.shape)}, like rope.cos")
+        raise ValueError(
+            f"rope.sin has shape {list(sin.shape)}; expected {list(cos.shape)}, like rope.cos"
+        )
     if not 2 <= cos.dim() <= 4:
-        raise ValueError(f"rope.cos has shape {list(cos.shape)}; expected [S, w], [B, S, w] or [B, S, H, w]")
+        raise ValueError(
+            f"rope.cos has shape {list(cos.shape)}; expected [S, w], [B, S, w] or [B, S, H, w]"
+        )
     if width % 2 or not 0 < width <= x.shape[-1]:
         source = f"{name} has head size" if rope.rotary_dim is None else "rope.rotary_dim is"
-        raise ValueError(f"{source} {width}; expected an even width, from 2 to the head size {x.shape[-1]}")
+        raise ValueError(
+            f"{source} {width}; expected an even width, from 2 to the head size {x.shape[-1]}"
+        )
     *sizes, entries = table_axes(cos).shape
     widths = [width // 2] if rope.rounding == "complex" else [width // 2, width]
     if entries not in widths:

@@ -9,7 +9,9 @@ from ditfuse.ops.rope import Rope
 from ditfuse.runtime.operator import Fields
 
 
-def apply_rope(x: Tensor, rope: Rope, *, norm: Norm | None = None, out: Tensor | None = None) -> Tensor:
+def apply_rope(
+    x: Tensor, rope: Rope, *, norm: Norm | None = None, out: Tensor | None = None
+) -> Tensor:
     """`rope(norm(x))` for `x` of shape `[B, S, H, d]` or `[S, H, d]`.
 
     `Rope` gives the formula and its roundings; the result is then rounded to x's dtype. Head-major
@@ -41,7 +43,12 @@ def qk_norm_rope(
 
 
 def _call(
-    q: Tensor, k: Tensor | None, rope: Rope | None, name: str, q_norm: Norm | None, k_norm: Norm | None
+    q: Tensor,
+    k: Tensor | None,
+    rope: Rope | None,
+    name: str,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
 ) -> Fields:
     """The fields of a `HeadCall`."""
     q_weight, q_bias, q_kind, q_eps, q_rounding = to_fields(name, q_norm)

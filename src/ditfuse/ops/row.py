@@ -1,4 +1,4 @@
-"""A call of the row template: a gated residual, then a norm with modulation. Either may be absent."""
+"""A call of the row template: a gated residual, a norm with modulation, or both in turn."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -59,7 +59,11 @@ class RowCall(NamedTuple):
     @property
     def update_norm(self) -> Norm | None:
         return from_fields(
-            self.update_weight, self.update_bias, self.update_kind, self.update_eps, self.update_rounding
+            self.update_weight,
+            self.update_bias,
+            self.update_kind,
+            self.update_eps,
+            self.update_rounding,
         )
 
     def labels(self) -> Sequence[str]:
@@ -97,7 +101,9 @@ class RowCall(NamedTuple):
             if norm := self.update_norm:
                 check_parameters("update_norm.", norm, x.shape[-1])
                 if self.update.shape[-1] != x.shape[-1]:
-                    raise ValueError(f"update has width {self.update.shape[-1]}; expected {x.shape[-1]}")
+                    raise ValueError(
+                        f"update has width {self.update.shape[-1]}; expected {x.shape[-1]}"
+                    )
         result = Result(x.shape, self.dtype or x.dtype, ("x", "update"))
         return [result] * ((self.update is not None) + self.modulated)
 
@@ -105,14 +111,18 @@ class RowCall(NamedTuple):
         if index.dtype not in _INDEX_DTYPES:
             raise TypeError(f"index has dtype {index.dtype}; expected an integer dtype")
         if index.shape != self.x.shape[:-1]:
-            raise ValueError(f"index has shape {list(index.shape)}; expected {list(self.x.shape[:-1])}")
+            raise ValueError(
+                f"index has shape {list(index.shape)}; expected {list(self.x.shape[:-1])}"
+            )
         picked = self._picked()
         if not picked:
             raise ValueError("index is given; expected a parameter of shape [N, C] to pick from")
         due = [picked[0][1].shape[0], self.x.shape[-1]]
         for name, rows in picked:
             if rows.shape[0] != due[0] or not checks.broadcasts(rows.shape, due):
-                raise ValueError(f"{name} has shape {list(rows.shape)}; expected [N, C] = {due} with index")
+                raise ValueError(
+                    f"{name} has shape {list(rows.shape)}; expected [N, C] = {due} with index"
+                )
 
     def _picked(self) -> list[tuple[str, Tensor]]:
         return [(name, getattr(self, name)) for name in _PARAMETERS if self.form(name) == "picked"]
@@ -121,7 +131,7 @@ class RowCall(NamedTuple):
         y, results = self.x, []
         if self.update is not None:
             branch = normalise(self.update, norm) if (norm := self.update_norm) else self.update
-            y = (y + self._apply(branch, torch.mul, "gate")).to(y.dtype)
+            y = (y + self._apply(branch, torch.mul, "gate")).to(y.dtype).contiguous()
             if self.clip and y.dtype == torch.float16:
                 y = y.clip(-_FP16_MAX, _FP16_MAX)
             results.append(y)
@@ -133,7 +143,11 @@ class RowCall(NamedTuple):
         return results
 
     def _apply(self, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
-        form, parameter, table = self.form(name), getattr(self, name), getattr(self, name + "_table")
+        form, parameter, table = (
+            self.form(name),
+            getattr(self, name),
+            getattr(self, name + "_table"),
+        )
         if form is None:
             return y
         if form == "picked" and self.picks is not None:
@@ -152,19 +166,26 @@ class RowCall(NamedTuple):
         x, width = self.x, self.x.shape[-1]
         if reason := checks.float64_reason(self):
             return reason
-        # The norm after a residual reads a new tensor, laid out as PyTorch lays out a sum.
-        norm = plan_norm(self.norm, x if self.update is None else outs[0], width)
+        # The norm after a residual reads a new, contiguous tensor.
+        normalised = x if self.update is None else x.new_empty(x.shape, device="meta")
+        norm = plan_norm(self.norm, normalised, width)
         update_norm = plan_norm(self.update_norm, x if self.update is None else self.update, width)
         stages = [stage for stage in (norm.stage, update_norm.stage) if stage]
         if stages and width > WIDEST:
             return TOO_WIDE
         itemsize, crowded = x.element_size(), self.scale_table is not None
-        tile = reduction_tile(stages[0], itemsize, crowded) if stages else streaming_tile(width, itemsize)
+        tile = (
+            reduction_tile(stages[0], itemsize, crowded)
+            if stages
+            else streaming_tile(width, itemsize)
+        )
 
         residual_out = None if self.update is None else outs[0]
         tensors = dict(zip(self._fields[:13], self[:13]))
         tensors |= {"residual_out": residual_out, "out": outs[-1] if self.modulated else None}
-        strides = {name: self._strides(name, t) for name, t in tensors.items() if isinstance(t, Tensor)}
+        strides = {
+            name: self._strides(name, t) for name, t in tensors.items() if isinstance(t, Tensor)
+        }
         rows = Rows(x.shape, list(strides.values()))
         operands = [
             self._operand(name, t, rows.strides(strides[name])) if isinstance(t, Tensor) else None
@@ -220,10 +241,16 @@ def _around_norms(call: RowCall, outs: Sequence[Tensor]) -> None:
         branch = normalise(call.update, norm) if (norm := call.update_norm) else call.update
         residual = part(update=branch, gate=call.gate, gate_table=call.gate_table, clip=call.clip)
         (y,) = GATED_RESIDUAL(residual._replace(modulated=False), outs[:1])
+        if call.kind and (y.storage_offset() or not y.is_contiguous()):
+            y = y.clone(
+                memory_format=torch.contiguous_format
+            )  # The layout decides PyTorch's order.
     if call.modulated:
         y = normalise(y, norm) if (norm := call.norm) else y
         tables = {"scale_table": call.scale_table, "shift_table": call.shift_table}
-        MODULATE(part(scale=call.scale, shift=call.shift, dtype=outs[-1].dtype, **tables), outs[-1:])
+        MODULATE(
+            part(scale=call.scale, shift=call.shift, dtype=outs[-1].dtype, **tables), outs[-1:]
+        )
 
 
 NORM = Operator("norm", RowCall)

@@ -21,9 +21,8 @@ def _valid(name: str, source: str) -> str:
     return name
 
 
-current_backend = ContextVar(
-    "ditfuse_backend", default=_valid(os.environ.get("DITFUSE_BACKEND") or "auto", "DITFUSE_BACKEND")
-)
+_DEFAULT = _valid(os.environ.get("DITFUSE_BACKEND") or "auto", "DITFUSE_BACKEND")
+current_backend = ContextVar("ditfuse_backend", default=_DEFAULT)
 
 
 @contextlib.contextmanager

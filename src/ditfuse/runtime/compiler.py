@@ -5,7 +5,10 @@ already says what to specialise on, so it is compiled directly and its arguments
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -15,6 +18,9 @@ from triton.compiler import ASTSource
 from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer
 
 Launcher = Callable[[Sequence[int]], None]
+
+# Triton 3.6 builds a C launcher for each signature. Other versions take the general path below.
+_HAS_C_LAUNCHERS = triton.__version__.startswith("3.6.") and not torch.version.hip
 
 TYPE_NAMES = {
     torch.bfloat16: "bf16",
@@ -47,8 +53,7 @@ def variant(launch: Launch) -> tuple[Any, ...]:
     return launch.kernel, launch.warps, _variant((*launch.operands, *launch.arguments))
 
 
-def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = None) -> Any:
-    """Compiles a variant for `target`, which needs no GPU, or for the current device."""
+def _source(kernel: Any, arguments: tuple[object, ...]) -> Any:
     constants: dict[tuple[int, ...], object] = {}
     attributes: dict[tuple[int, ...], list[list[object]]] = {}
 
@@ -69,16 +74,25 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
         return name
 
     types = (type_of(argument, (place,)) for place, argument in enumerate(arguments))
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
+    return ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
+
+
+def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = None) -> Any:
+    """Compiles a variant for `target`, which needs no GPU, or for the current device."""
     # Fusion would merge a multiply, its rounding and an add into one instruction.
     options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
-    return triton.compile(source, target, options)
+    return triton.compile(_source(kernel, arguments), target, options)
 
 
 @functools.lru_cache(maxsize=512)
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
     """The variant for the current device, whose index is only there to key the cache."""
-    return build(kernel, warps, arguments)
+    with ThreadPoolExecutor(1) as pool:
+        if _HAS_C_LAUNCHERS:
+            # The C compiler takes half as long as the kernel's, so it fills its cache meanwhile.
+            # Any error comes up again when the launcher is made in earnest.
+            pool.submit(triton.runtime.driver.active.launcher_cls, _source(kernel, arguments), None)
+        return build(kernel, warps, arguments)
 
 
 def _value(argument: object) -> Any:
@@ -95,19 +109,19 @@ def bind(launch: Launch, device: torch.device) -> Launcher:
     index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
     compiled = loaded_kernel(index, *variant(launch))
     run = compiled.run  # This loads the kernel, and so comes before `function`.
-    header = [launch.programs, 1, 1, None, compiled.function]  # None is for the stream.
-    if triton.__version__.startswith("3.6.") and not torch.version.hip:
+    programs, header = launch.programs, [compiled.function]
+    if _HAS_C_LAUNCHERS:
         # Skips a wrapper that only adds these: no cooperative or dependent launch, and no scratch.
         run, header = run.launch, [*header, False, False, None, None]
     header += [compiled.packed_metadata, None, None, None]  # No launch metadata and no hooks.
-    template = [*header, *[None] * len(launch.operands), *_value(launch.arguments)]
-    slots = [(len(header) + i, _value(item[1])) for i, item in enumerate(launch.operands) if item]
+    arguments = _value(launch.arguments)
+    strides = [_value(item[1]) for item in launch.operands if item]
+    present = itertools.count()
+    # Spreads the present operands, followed by None, over the kernel's parameters.
+    spread = itemgetter(*(next(present) if item else -1 for item in launch.operands))
 
     def launcher(addresses: Sequence[int]) -> None:
-        arguments = template.copy()
-        arguments[3] = current_stream(index)
-        for (slot, strides), address in zip(slots, addresses):
-            arguments[slot] = (address, strides)
-        run(*arguments)
+        operands = spread((*zip(addresses, strides), None))
+        run(programs, 1, 1, current_stream(index), *header, *operands, *arguments)
 
     return launcher

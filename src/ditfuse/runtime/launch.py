@@ -87,7 +87,11 @@ def broadcast_strides(tensor: Tensor, rank: int) -> list[int]:
 
 
 def operand(
-    tensor: Tensor, strides: Sequence[int], dtype: torch.dtype | None = None, *, shared: bool = False
+    tensor: Tensor,
+    strides: Sequence[int],
+    dtype: torch.dtype | None = None,
+    *,
+    shared: bool = False,
 ) -> Operand:
     """`tensor` read as `dtype`. A `shared` one is the same for every row, whatever the shape."""
     dtype = dtype or tensor.dtype

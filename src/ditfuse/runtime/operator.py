@@ -12,7 +12,7 @@ from ditfuse.runtime import selfcheck
 from ditfuse.runtime.call import Call, Result
 from ditfuse.runtime.choice import current_backend
 from ditfuse.runtime.registration import evaluate, register, tensor_count
-from ditfuse.runtime.route import Outs, Route, matches
+from ditfuse.runtime.route import Outs, Route
 from ditfuse.runtime.tally import current_tally, note_fallback
 from ditfuse.runtime.validation import check_call, check_out, out_label
 
@@ -20,7 +20,7 @@ Fields = tuple[Any, ...]
 """A `Call`, or to save time a plain tuple of its fields."""
 
 MOST_KEYS = 256
-_MOST_ROUTES_PER_KEY = 8  # They differ in strides, dtypes or the later operands' shapes.
+_MOST_ROUTES_PER_KEY = 16  # They differ in strides, dtypes or the later operands' shapes.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _address = Tensor.data_ptr
 
@@ -33,7 +33,9 @@ class Operator:
         self.routes: dict[tuple[object, ...], tuple[Route, ...]] = {}
         self._type = call_type
         self._tensors = tensor_count(call_type)
-        self._registered = register(name, call_type, lambda call: self._eager(call, (None,) * results))
+        self._registered = register(
+            name, call_type, lambda call: self._eager(tuple(call), (None,) * results)
+        )
 
     def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
@@ -58,12 +60,12 @@ class Operator:
         try:
             addresses = list(map(_address, tensors))
             misaligned = functools.reduce(or_, addresses) & 15 and tuple(a & 15 for a in addresses)
-            key = (fields[0].shape, fields[self._tensors :], mode, exact, misaligned, *map(type, slots))
+            key = (fields[0].shape, fields[self._tensors :], mode, exact, misaligned, len(tensors))
             candidates = self.routes.get(key, ())
         except (AttributeError, RuntimeError, TypeError):  # Not a tensor, or one without memory.
             return self._not_plain(fields, outs)
         for route in candidates:
-            if all(map(matches, route.guards, tensors)):
+            if route.matches(slots):
                 break
         else:
             if any(type(t) not in _PLAIN_TYPES or t.is_neg() or t.is_conj() for t in tensors):
@@ -132,7 +134,7 @@ def _differentiable(fields: Fields) -> bool:
 
 
 def _protected(fields: Fields, outs: Outs) -> Fields:
-    """The fields, with copies of the inputs if a backward pass may need what an output overwrites."""
+    """The fields, copied if a backward pass may need what an output overwrites."""
     if torch.is_grad_enabled() and any(out is not None for out in outs) and _differentiable(fields):
         return tuple(field.clone() if isinstance(field, Tensor) else field for field in fields)
     return fields

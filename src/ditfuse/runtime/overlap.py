@@ -59,7 +59,9 @@ def overlaps_itself(tensor: Tensor) -> bool:
         # Can one or more steps along this axis be undone along the axes of smaller stride?
         smaller = steps[:axis]
         target = sum(s * m for s, m in smaller) - stride
-        if stride == 0 or _reachable(target, [(stride, most - 1), *((s, 2 * m) for s, m in smaller)]):
+        if stride == 0 or _reachable(
+            target, [(stride, most - 1), *((s, 2 * m) for s, m in smaller)]
+        ):
             return True
     return False
 

@@ -30,7 +30,9 @@ def tensor_count(call_type: Any) -> int:
 
 def register(name: str, call_type: Any, run: Callable[[Call], list[Tensor]]) -> Any:
     """Defines `torch.ops.ditfuse.<name>`, with one argument for each field of `call_type`."""
-    fields = ", ".join(f"{_SCHEMA_TYPES[t]} {field}" for field, t in call_type.__annotations__.items())
+    fields = ", ".join(
+        f"{_SCHEMA_TYPES[t]} {field}" for field, t in call_type.__annotations__.items()
+    )
     tensors = tensor_count(call_type)
 
     def real(*arguments: object) -> list[Tensor]:

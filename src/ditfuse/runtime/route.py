@@ -1,7 +1,8 @@
-"""How the calls of one signature run. All that shapes, strides and dtypes decide is decided once."""
+"""How the calls of one signature run: what shapes, strides and dtypes decide, decided once."""
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,26 +17,22 @@ Outs = Sequence[Tensor | None]
 _MOST_PLACEMENTS = 64
 # What compiled graphs use to check their inputs and allocate: several times faster than Python.
 _guards: Any = torch._C._dynamo.guards
-matches = _guards.TensorGuards.check
 
 
 class Route:
-    """One of three ways: `launch` a kernel, or for a `reason` run `in_parts` or else the reference."""
+    """It can `launch` a kernel, or has a `reason` to run `in_parts` or else the reference."""
 
     def __init__(self, call: Call, outs: Outs, mode: str, exact: bool) -> None:
         self._type = type(call)
         self._results = check_call(call, outs)
         first, tensors = call[0], [t for t in (*call, *outs) if isinstance(t, Tensor)]
-        # Each checks type, dispatch keys, dtype, device, requires_grad, shape and strides.
-        self.guards = [
-            _guards.TensorGuards(t, dynamic_dims_sizes=None, dynamic_dims_strides=None) for t in tensors
-        ]
+        self.matches = _matcher((*call[: len(call.labels())], *outs))
         self.gpu = first.device.index if first.is_cuda else None
         self.differentiable = any(tensor.requires_grad for tensor in tensors)
         self.allocators = [_allocator(result, first.device) for result in self._results]
         self.inputs = sum(isinstance(field, Tensor) for field in call)
 
-        # For each given output and each tensor before it, the address gaps at which they could meet.
+        # For each given output and each tensor before it, the address gaps at which they can meet.
         spans = [overlap.span(tensor) for tensor in tensors if not tensor.is_meta]
         self.neighbours = [
             (i, j, -spans[j], spans[i]) for i in range(self.inputs, len(spans)) for j in range(i)
@@ -77,6 +74,23 @@ class Route:
             if len(self._safe_placements) >= _MOST_PLACEMENTS:
                 self._safe_placements.clear()
             self._safe_placements.add(tuple(gaps))
+
+
+def _matcher(slots: Outs) -> Callable[[Outs], bool]:
+    """Says whether other slots hold tensors like these in the same places.
+
+    That covers type, dispatch keys, dtype, device, requires_grad, shape and strides.
+    """
+    places = [place for place, tensor in enumerate(slots) if tensor is not None]
+    take = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
+    guard = functools.partial(
+        _guards.TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    if len(set(map(id, take(slots)))) == len(places):
+        check_all = guard(*take(slots)).check
+        return lambda others: check_all(*take(others))
+    guards = [guard(tensor) for tensor in take(slots)]  # One guard would reject a repeated tensor.
+    return lambda others: all(map(_guards.TensorGuards.check, guards, take(others)))
 
 
 def _allocator(result: Result, device: torch.device) -> Callable[[], Tensor]:

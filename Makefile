@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BASE ?= main
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test test-gpu sanitize test-changed list-changed bench bench-changed lint
+
+demo: $(READY)
+	$(BIN)/ditfuse demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -q -n auto --dist worksteal -m gpu $(ARGS)
+
+# Without the caching allocator, each tensor's end is an allocation's end.
+sanitize: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(BIN)/pytest -q -n auto tests/ops
+
+test-changed: $(READY)
+	$(BIN)/python -m tools.affected $(BASE) test
+
+list-changed: $(READY)
+	$(BIN)/python -m tools.affected $(BASE) list
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-changed: $(READY)
+	$(BIN)/python -m tools.affected $(BASE) bench
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e ".[diffusers]"
+	touch $@

@@ -1,0 +1,75 @@
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+from ditfuse.cli.main import main
+from ditfuse.models import flux2
+from tests.support.pipeline import tiny_pipeline
+
+
+def test_says_what_ran(capsys):
+    assert main(["demo", "--steps", "2"]) == 0
+    out, err = capsys.readouterr()
+    for words in (
+        "ms a step",
+        "speed-up",
+        "peak memory",
+        "final latents identical: yes",
+        "seeded random",
+    ):
+        assert words in out
+    assert ("PyTorch path ran" in out) != torch.cuda.is_available()
+    assert "2/2" in err
+
+
+def test_a_difference_is_said_and_fails(capsys, monkeypatch):
+    monkeypatch.setattr(flux2, "gated_residual", lambda x, *others, **options: x)
+    assert main(["demo", "--steps", "1"]) == 1
+    assert "final latents identical: NO" in capsys.readouterr().out
+
+
+def test_a_saved_pipeline_gives_two_equal_pictures(tmp_path, capsys):
+    tiny_pipeline().save_pretrained(tmp_path / "model")
+    options = [
+        "--prompt",
+        "a fox",
+        "--steps",
+        "2",
+        "--size",
+        "16",
+        "--output",
+        str(tmp_path / "new"),
+    ]
+    assert main(["demo", "--model", str(tmp_path / "model"), *options]) == 0
+    stock, patched = (Image.open(tmp_path / "new" / f"{name}.png") for name in ("stock", "patched"))
+    assert stock.size == (16, 16) and stock.tobytes() == patched.tobytes()
+    assert len(set(stock.tobytes())) > 1
+    assert "identical: yes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "./missing", "--prompt", "x"], "neither a folder nor a model id"),
+        (["--model", "empty", "--prompt", "x"], "it has no model_index.json"),
+        (["--model", "broken", "--prompt", "x"], "cannot use broken"),
+        (["--model", "empty"], "--model needs --prompt"),
+        (["--prompt", "x"], "need --model"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir(), (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/model_index.json").write_text("{")
+    assert main(["demo", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    assert main(["demo"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "needs diffusers" in line and ".[diffusers]" in line

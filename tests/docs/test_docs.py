@@ -1,0 +1,83 @@
+"""Runs the manual's code blocks and the examples. A tiny pipeline stands in for any download."""
+
+import functools
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+import ditfuse
+from benchmarks.support import presentation
+from tests.models.ranks import run_on_two_ranks
+from tests.support.pipeline import tiny_pipeline
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def code_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def _no_downloads(monkeypatch, tmp_path):
+    def from_pretrained(*arguments, **options):
+        pipeline = tiny_pipeline().to(DEVICE)
+        pipeline.to = lambda device: pipeline
+        return pipeline
+
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", from_pretrained)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("_no_downloads")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name
+)
+def test_code_blocks_run(page, tmp_path):
+    script = tmp_path / "page.py"  # A file, because recipes and kernels read their own source.
+    script.write_text("\n".join(code_blocks(page)))
+    assert "ditfuse" in script.read_text()
+    runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_every_public_name():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("ops.md", "diffusers.md"))
+    assert [name for name in ditfuse.__all__ if f"{name}(" not in text] == []
+
+
+def test_the_benchmark_tables_come_from_the_stored_results():
+    text, results = ((ROOT / "docs" / f"benchmarks.{end}").read_text() for end in ("md", "json"))
+    sections = presentation.tables(json.loads(results))
+    assert [name for name, table in sections.items() if table not in text] == []
+
+
+def test_the_block_example(capsys):
+    runpy.run_path(str(ROOT / "examples/block.py"), run_name="__main__")
+    assert "identical: True" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="gloo's all-to-all needs CPU tensors")
+@pytest.mark.usefixtures("_no_downloads")
+def test_the_context_parallel_example(tmp_path):
+    def on_each_rank(mesh):
+        diffusers.ContextParallelConfig = functools.partial(
+            diffusers.ContextParallelConfig, mesh=mesh
+        )
+        sys.argv = ["context_parallel.py", "some/model", "a fox"]
+        runpy.run_path(str(ROOT / "examples/context_parallel.py"), run_name="__main__")
+
+    run_on_two_ranks(on_each_rank, tmp_path)
+    assert (tmp_path / "picture.png").stat().st_size > 0
