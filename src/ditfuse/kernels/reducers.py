@@ -127,6 +127,23 @@ def _share(
 
 
 @triton.jit
+def _uneven_counts(
+    PAIRS: tl.constexpr, WIDTH: tl.constexpr, DISTANCE: tl.constexpr, IN_WARP: tl.constexpr
+) -> tl.tuple:
+    """For each pair, the elements of its upper side, and both sides' shares of their sum."""
+    pair = tl.arange(0, PAIRS)[None, :]
+    SIZE: tl.constexpr = 4 if IN_WARP else 128  # Elements that a lane or a warp takes at a time.
+    total = _share(WIDTH, pair // DISTANCE, 4, 128) if IN_WARP else WIDTH
+    upper = _share(total, pair % DISTANCE + DISTANCE, 2 * DISTANCE, SIZE).to(tl.float32)
+    if IN_WARP and WIDTH % 128 == 0:  # Warps differ, but a warp's lanes do not.
+        return upper, 0.5, 0.5
+    else:
+        lower = _share(total, pair % DISTANCE, 2 * DISTANCE, SIZE).to(tl.float32)
+        reciprocal = divide(1.0, tl.maximum(lower + upper, 1.0))
+        return upper, lower * reciprocal, upper * reciprocal
+
+
+@triton.jit
 def _merge(
     mean: tl.tensor,
     squares: tl.tensor,
@@ -135,16 +152,12 @@ def _merge(
     IN_WARP: tl.constexpr,
 ) -> tl.tuple:
     """Welford's merge of the lanes, or else the warps, that are DISTANCE apart."""
-    pair = tl.arange(0, mean.shape[1] // 2)[None, :]
-    SIZE: tl.constexpr = 4 if IN_WARP else 128  # Elements that a lane or a warp takes at a time.
-    total = _share(WIDTH, pair // DISTANCE, 4, 128) if IN_WARP else WIDTH
-    lower_count = _share(total, pair % DISTANCE, 2 * DISTANCE, SIZE).to(tl.float32)
-    if WIDTH % (128 if IN_WARP else 512) == 0 or WIDTH & (WIDTH - 1) == 0:
-        upper_count, lower_share, upper_share = lower_count, 0.5, 0.5
+    if WIDTH % 512 == 0 or WIDTH & (WIDTH - 1) == 0:
+        upper_count, lower_share, upper_share = WIDTH / mean.shape[1], 0.5, 0.5
     else:
-        upper_count = _share(total, pair % DISTANCE + DISTANCE, 2 * DISTANCE, SIZE).to(tl.float32)
-        reciprocal = divide(1.0, tl.maximum(lower_count + upper_count, 1.0))
-        lower_share, upper_share = lower_count * reciprocal, upper_count * reciprocal
+        upper_count, lower_share, upper_share = _uneven_counts(
+            mean.shape[1] // 2, WIDTH, DISTANCE, IN_WARP
+        )
     lower, upper = _unpair(mean, DISTANCE)
     gap = lower - upper
     squares = fma(upper_count * (gap * gap), lower_share, _add_pairs(_pairs(squares, DISTANCE)))
