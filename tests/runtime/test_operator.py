@@ -1,5 +1,6 @@
 """What holds for every op, whatever surrounds the call."""
 
+import functools
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
@@ -212,7 +213,8 @@ def test_tensors_without_plain_memory_take_the_reference(device):
     )
     with backend("triton"):
         tril(z), gelu(z.imag)
-        for call in (lambda: tril(z.conj()), lambda: gelu(z.conj().imag)):
+        functional = functools.partial(torch.func.functionalize(gelu), z.imag.clone())
+        for call in (lambda: tril(z.conj()), lambda: gelu(z.conj().imag), functional):
             with pytest.raises(RuntimeError, match="not a plain tensor"):
                 call()
     assert_same_bits(tril(z.conj()), z.conj().tril())

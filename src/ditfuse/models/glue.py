@@ -97,9 +97,8 @@ def feed_forward(
     clip: bool = False,
 ) -> Tensor:
     """A stream's way from attention to the end of a double block."""
-    if (
-        index is None and parameters[0].dim() == 2 and x.shape[0] > 1
-    ):  # One sample broadcasts as it is.
+    # `[B, D]` needs a token axis, unless B is 1.
+    if index is None and parameters[0].dim() == 2 and x.shape[0] > 1:
         parameters = [parameter.unsqueeze(1) for parameter in parameters]
     gate, shift, scale, mlp_gate = parameters
     x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index)

@@ -84,7 +84,7 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
     return triton.compile(_source(kernel, arguments), target, options)
 
 
-@functools.lru_cache(maxsize=512)
+@functools.cache  # Lengths make no variants, and a CUDA graph may still need any of them.
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
     """The variant for the current device, whose index is only there to key the cache."""
     with ThreadPoolExecutor(1) as pool:

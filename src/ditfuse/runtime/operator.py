@@ -68,7 +68,7 @@ class Operator:
             if route.matches(slots):
                 break
         else:
-            if any(type(t) not in _PLAIN_TYPES or t.is_neg() or t.is_conj() for t in tensors):
+            if not all(map(_is_plain, tensors)):
                 return self._not_plain(fields, outs)
             route = self._add_route(key, Route(self._type(*fields), outs, mode, exact))
 
@@ -127,6 +127,12 @@ class Operator:
             else:
                 results.append(result.contiguous())
         return results
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its values are what its memory holds."""
+    in_memory = tensor.data_ptr() != 0 or tensor.is_meta or tensor.numel() == 0
+    return type(tensor) in _PLAIN_TYPES and in_memory and not (tensor.is_neg() or tensor.is_conj())
 
 
 def _differentiable(fields: Fields) -> bool:
