@@ -18,7 +18,7 @@ test-gpu: $(READY)
 # Without the caching allocator, each tensor's end is an allocation's end.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(BIN)/pytest -q -n auto tests/ops
+		$(BIN)/python -m tests.kernels.sanitize
 
 test-changed: $(READY)
 	$(BIN)/python -m tools.affected $(BASE) test

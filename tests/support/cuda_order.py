@@ -123,7 +123,8 @@ def _native_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
     if weight is not None:
         y = _numpy(weight) * y if bias is None else fma(_numpy(weight), y, _numpy(bias))
     elif bias is not None:
-        y = fma(scale, _rows(x) - centre, _numpy(bias))
+        first = np.arange(x.shape[-1]) % 4 == 0
+        y = np.where(first, y + _numpy(bias), fma(scale, _rows(x) - centre, _numpy(bias)))
     return _like(y, x), torch.from_numpy(centre), torch.from_numpy(scale)
 
 

@@ -54,7 +54,11 @@ def finish(
             y = add(y, bias)
     else:
         if bias is not None and NORM.kind == "layer":  # The last product is fused with the bias.
-            y = fma(scale, centred, bias) if weight is None else fma(weight, y, bias)
+            if weight is None:  # Except, as PyTorch happens to be compiled, first in each vector.
+                first = tl.arange(0, y.shape[len(y.shape) - 1]) % 4 == 0
+                y = tl.where(first, add(y, bias), fma(scale, centred, bias))
+            else:
+                y = fma(weight, y, bias)
         else:
             if weight is not None:
                 y = multiply(y, weight)
