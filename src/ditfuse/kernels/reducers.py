@@ -160,7 +160,7 @@ def _merge(
         )
     lower, upper = _unpair(mean, DISTANCE)
     gap = lower - upper
-    squares = fma(upper_count * (gap * gap), lower_share, _add_pairs(_pairs(squares, DISTANCE)))
+    squares = fma(gap * gap * upper_count, lower_share, _add_pairs(_pairs(squares, DISTANCE)))
     return fma(upper, upper_share, lower_share * lower), squares
 
 
