@@ -71,6 +71,21 @@ class FamilyContract:
     def test_same_bits_and_no_fallback(self, device, dtype):
         Rig(self.sample.small(), device, dtype).assert_all_fused()
 
+    @pytest.mark.parametrize("batch", [1, 2])
+    def test_linears_get_stocks_layouts_in_stocks_order(self, device, batch, monkeypatch):
+        """A GPU picks its matrix product by layout. Later blocks reuse the first one's views."""
+        linear, seen = torch.nn.functional.linear, []
+
+        def recording(x, weight, bias=None):
+            strides = [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
+            seen.append((x.shape, strides, weight.shape))
+            return linear(x, weight, bias)
+
+        monkeypatch.setattr(torch.nn.functional, "linear", recording)
+        Rig(self.sample.small().shallow(2), device, batch=batch).assert_all_fused()
+        stock, patched = seen[: len(seen) // 2], seen[len(seen) // 2 :]
+        assert patched == stock != []
+
     def test_the_pytorch_path_has_stocks_bits(self, rig):
         with torch.no_grad(), backend("torch"):
             assert_same_bits(patch(rig.twin)(**rig.inputs), rig.stock(**rig.inputs))

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 
 import pytest
@@ -23,6 +24,26 @@ class TestQwenImage(FamilyContract, ContextParallelContract):
         rig.assert_all_fused(
             encoder_hidden_states_mask=mask, controlnet_block_samples=[rig.noise(2, 12, 256)]
         )
+
+    def test_a_hook_may_edit_the_tables_between_blocks(self, device):
+        def turn(block, arguments, keywords):
+            keywords["image_rotary_emb"][0].mul_(1j)
+
+        def hook(model):
+            model.transformer_blocks[1].register_forward_pre_hook(turn, with_kwargs=True)
+
+        rig = Rig(self.sample.small().shallow(2), device)
+        usual = rig.run(copy.deepcopy(rig.stock))[0]
+        rig.enable(hook, "after")
+        assert not torch.equal(rig.assert_same(), usual)
+
+    def test_an_active_dropout_still_drops(self, rig):
+        def drop(model):
+            model.transformer_blocks[0].img_mlp.net[1].train().p = 1.0
+
+        usual = rig.run(rig.stock)[0]
+        rig.enable(drop, "after")
+        assert not torch.equal(rig.assert_same(), usual)
 
     def parallel_sample(self):
         return self.editing(self.sample.small())

@@ -110,7 +110,8 @@ def _numpy(tensor):
 
 
 def _rows(tensor):
-    return _numpy(tensor).reshape(-1, tensor.shape[-1])
+    """Contiguous, as a norm's result then is: a linear's bits depend on its input's layout."""
+    return _numpy(tensor.contiguous()).reshape(-1, tensor.shape[-1])
 
 
 def _like(values, tensor):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse.models.glue import absorb, is_idle
+from ditfuse.models.views import reused
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
@@ -30,10 +31,11 @@ def stream(
     q_module: nn.Module | None,
     k_module: nn.Module | None,
     rope: Rope | None = None,
+    head_major: bool = False,
 ) -> Stream:
     """Heads are counted from the tensors, because tensor parallelism leaves `attn.heads` stale."""
     q, k, v = [torch.unflatten(x, 2, (-1, size)) for x in projections]
-    (q, q_norm), (k, k_norm) = absorb(q_module, q), absorb(k_module, k)
+    (q, q_norm), (k, k_norm) = absorb(q_module, q, head_major), absorb(k_module, k, head_major)
     return Stream(q, k, v, q_norm, k_norm, rope)
 
 
@@ -61,16 +63,18 @@ def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
     return joint[0], joint[1], joint[2]
 
 
-def real_rope(
-    tables: Sequence[Tensor] | None, like: Tensor, tokens: slice | None = None
-) -> Rope | None:
-    """What diffusers' `apply_rotary_emb` does with these tables, for some or all tokens."""
+def real_rope(tables: Sequence[Tensor] | None, like: Tensor) -> Rope | None:
+    """What diffusers' `apply_rotary_emb` does with these tables."""
     if tables is None:
         return None
-    cos, sin = tables if tokens is None else (table[tokens] for table in tables)
+    cos, sin = tables
     if cos.device != like.device or cos.dtype.itemsize < 4:
         cos, sin = cos.to(like.device).float(), sin.to(like.device).float()
     return Rope(cos, sin)
+
+
+def _split_rope(cos: Tensor, sin: Tensor, text: int) -> tuple[Rope, Rope]:
+    return Rope(cos[:text], sin[:text]), Rope(cos[text:], sin[text:])
 
 
 def attend(
@@ -114,10 +118,10 @@ def flux_qkv(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`qkv` in both generations of FLUX: text first, and one table for all tokens."""
     projections = stock._get_qkv_projections(attn, image, text)
-    size, split = attn.head_dim, 0 if text is None else text.shape[1]
-    rope = real_rope(tables, image, slice(split, None) if split else None)
-    streams = [stream(projections[:3], size, attn.norm_q, attn.norm_k, rope)]
-    if text is not None:
-        rope = real_rope(tables, text, slice(split))
-        streams.insert(0, stream(projections[3:], size, attn.norm_added_q, attn.norm_added_k, rope))
-    return qkv(*streams)
+    size, rope, text_rope = attn.head_dim, real_rope(tables, image), None
+    if text is None:
+        return qkv(stream(projections[:3], size, attn.norm_q, attn.norm_k, rope))
+    if rope:
+        text_rope, rope = reused(_split_rope, (rope.cos, rope.sin), text.shape[1])
+    own = stream(projections[:3], size, attn.norm_q, attn.norm_k, rope)
+    return qkv(stream(projections[3:], size, attn.norm_added_q, attn.norm_added_k, text_rope), own)

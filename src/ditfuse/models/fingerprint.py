@@ -3,8 +3,11 @@
 import ast
 import hashlib
 import inspect
+import pkgutil
 import textwrap
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
 
 _NOT_BEHAVIOUR = {"annotation", "returns", "type_comment", "ctx", "kind"}
 
@@ -39,3 +42,42 @@ def _source_tokens(function: object) -> Iterator[str]:
 def fingerprint(functions: Iterable[object]) -> str:
     text = " ".join(token for function in functions for token in _source_tokens(function))
     return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def _place(source: ModuleType, name: str) -> tuple[object, str]:
+    """The object that holds a named function, if this release has it, and its attribute."""
+    module, _, path = name.rpartition(":")
+    owner, _, attribute = path.rpartition(".")
+    try:
+        return pkgutil.resolve_name(f"{module or source.__name__}:{owner}"), attribute
+    except (AttributeError, ImportError):
+        return None, attribute
+
+
+def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[], bool]:
+    """Says whether the named code has none of the `reviewed` fingerprints, and warns once if so.
+
+    It is cheap enough for every call, so that code replaced after `patch` is noticed too.
+    """
+    owners, attributes = zip(*(_place(source, name) for name in names))
+    missing = [None] * len(names)
+    checked: list[object] = []
+    verdict = False
+
+    def outdated() -> bool:
+        nonlocal checked, verdict
+        code = list(map(getattr, owners, attributes, missing))
+        if code != checked:
+            found = fingerprint(code)
+            verdict, checked = found not in reviewed.split(), code
+            if verdict:
+                warnings.warn(
+                    f"ditfuse leaves {names[0].partition('.')[0]} unfused: its code (fingerprint "
+                    f"{found}) is not one that the recipe was checked against. A newer ditfuse may "
+                    "know it.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        return verdict
+
+    return outdated

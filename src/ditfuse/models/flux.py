@@ -98,7 +98,7 @@ FAMILY = Family(
         attention,
         shared.ada_norm_zero,
         shared.ada_norm_single,
-        shared.projected_gelu,
+        *shared.MLP,
         *shared.NORMS,
     ],
 )

@@ -12,6 +12,7 @@ from ditfuse.models.forwards import untouched
 from ditfuse.models.glue import joined, modulated, residual_modulated
 from ditfuse.models.positions import rotary_tables
 from ditfuse.models.recipe import Family, Recipe, as_stock, may_bypass
+from ditfuse.models.views import reused
 from ditfuse.ops.activation import swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.modulation import gated_residual
@@ -19,8 +20,13 @@ from ditfuse.ops.modulation import gated_residual
 Tables = Sequence[Tensor] | None
 
 
-def _parameters(packed: Tensor, count: int) -> tuple[Tensor, ...]:
-    return (packed.unsqueeze(1) if packed.dim() == 2 else packed).chunk(count, -1)
+def _triples(packed: Tensor, sets: int = 1) -> tuple[Tensor, ...]:
+    """Sets of shift, scale and gate. All blocks of a kind are given the same ones."""
+    return (packed.unsqueeze(1) if packed.dim() == 2 else packed).chunk(3 * sets, -1)
+
+
+def _both_streams(image: Tensor, text: Tensor) -> list[tuple[Tensor, ...]]:
+    return [_triples(image, 2), _triples(text, 2)]
 
 
 @Recipe(stock, "Flux2TransformerBlock", restates=["Flux2Modulation.split"], reviewed="4f9501be")
@@ -34,8 +40,9 @@ def double_block(
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
-    shift, scale, gate, ff_shift, ff_scale, ff_gate = _parameters(temb_mod_img, 6)
-    t_shift, t_scale, t_gate, t_ff_shift, t_ff_scale, t_ff_gate = _parameters(temb_mod_txt, 6)
+    parameters, t_parameters = reused(_both_streams, (temb_mod_img, temb_mod_txt))
+    shift, scale, gate, ff_shift, ff_scale, ff_gate = parameters
+    t_shift, t_scale, t_gate, t_ff_shift, t_ff_scale, t_ff_gate = t_parameters
 
     y, t_y = block.attn(
         hidden_states=modulated(block.norm1, image, scale, shift),
@@ -66,7 +73,7 @@ def single_block(
     x = hidden_states
     if encoder_hidden_states is not None:
         x, text_seq_len = joined(encoder_hidden_states, x), encoder_hidden_states.shape[1]
-    shift, scale, gate = _parameters(temb_mod, 3)
+    shift, scale, gate = reused(_triples, (temb_mod,))
 
     y = modulated(block.norm, x, scale, shift)
     y = block.attn(

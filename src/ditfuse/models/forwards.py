@@ -16,7 +16,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ditfuse.runtime.tally import Tally, counting, current_tally
+from ditfuse.models.views import one_step
+from ditfuse.runtime.tally import Tally, counting
 
 
 @dataclass(eq=False)
@@ -26,17 +27,12 @@ class PatchState(Tally):
     active: bool = True
 
 
-def within(state: PatchState, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `function` with its ops counted for `state`."""
-    if torch.compiler.is_compiling() or current_tally.get() is state:
-        return function(*args, **kwargs)
-    with counting(state):
-        return function(*args, **kwargs)
-
-
 def counted(state: PatchState, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """A model's own forward. It keeps the count going while blocks run compiled."""
-    return within(state, type(model).forward, model, *args, **kwargs)
+    if torch.compiler.is_compiling():
+        return type(model).forward(model, *args, **kwargs)
+    with counting(state), one_step():
+        return type(model).forward(model, *args, **kwargs)
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[object, str]]:

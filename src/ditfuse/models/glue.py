@@ -29,12 +29,25 @@ def _fusable(module: nn.Module, x: Tensor, upcast: bool) -> Norm | None:
     return norm if keeps_dtype(norm, x) and (norm.rounding == "fp32") == upcast else None
 
 
-def absorb(module: nn.Module | None, x: Tensor) -> tuple[Tensor, Norm | None]:
-    """`x` and the norm for a kernel to apply, or else `module(x)` and None."""
+def absorb(
+    module: nn.Module | None, x: Tensor, head_major: bool = False
+) -> tuple[Tensor, Norm | None]:
+    """`x` and the norm for a kernel to apply, or else `module(x)` and None.
+
+    `head_major` says that stock gives the module `[B, H, S, d]`, which its hooks must then see.
+    """
     if module is None:
         return x, None
-    norm = _fusable(module, x, upcast=False)
-    return (x, norm) if norm else (module(x), None)
+    if norm := _fusable(module, x, upcast=False):
+        return x, norm
+    return module(x.transpose(1, 2)).transpose(1, 2) if head_major else module(x), None
+
+
+def per_sample(*parameters: Tensor) -> Sequence[Tensor]:
+    """`[B, D]` parameters, fit to meet `[B, S, D]`. One sample's broadcast without new views."""
+    if parameters[0].shape[0] == 1:
+        return parameters
+    return [parameter.unsqueeze(1) for parameter in parameters]
 
 
 def modulated(
@@ -97,9 +110,8 @@ def feed_forward(
     clip: bool = False,
 ) -> Tensor:
     """A stream's way from attention to the end of a double block."""
-    # `[B, D]` needs a token axis, unless B is 1.
-    if index is None and parameters[0].dim() == 2 and x.shape[0] > 1:
-        parameters = [parameter.unsqueeze(1) for parameter in parameters]
+    if index is None and parameters[0].dim() == 2:
+        parameters = per_sample(*parameters)
     gate, shift, scale, mlp_gate = parameters
     x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index)
     return gated_residual(x, mlp(y), mlp_gate, index=index, clip=clip)

@@ -163,6 +163,6 @@ FAMILY = Family(
     ],
     parts=[
         *(attention, replacing_norm, replacing_single_norm),
-        *(shared.ada_norm_zero, shared.ada_norm_single, shared.projected_gelu, *shared.NORMS),
+        *(shared.ada_norm_zero, shared.ada_norm_single, *shared.MLP, *shared.NORMS),
     ],
 )

@@ -227,4 +227,4 @@ def attention(
     return project_out(attn, y)
 
 
-FAMILY = Family(blocks=[block], parts=[attention, shared.projected_gelu, *shared.NORMS])
+FAMILY = Family(blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS])

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ditfuse.models import shared
 from ditfuse.models.attention import attend, project_dense, qkv, stream
-from ditfuse.models.glue import choice_index, feed_forward, modulated
+from ditfuse.models.glue import choice_index, feed_forward, modulated, per_sample
 from ditfuse.models.recipe import Family, Recipe
+from ditfuse.models.views import reused
 from ditfuse.ops.rope import Rope
 
 
@@ -31,13 +32,14 @@ def block(
     modulate_index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
-    packed, t_packed = (
-        block.img_mod(temb),
-        block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb),
-    )
-    index = None if modulate_index is None else choice_index(modulate_index != 0, image)
-    shift, scale, *parameters = (packed.unsqueeze(1) if index is None else packed).chunk(6, -1)
-    t_shift, t_scale, *t_parameters = t_packed.unsqueeze(1).chunk(6, -1)
+    packed = block.img_mod(temb)
+    t_packed = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb)
+    if modulate_index is None:
+        index, (packed, t_packed) = None, per_sample(packed, t_packed)
+    else:
+        index, (t_packed,) = choice_index(modulate_index != 0, image), per_sample(t_packed)
+    shift, scale, *parameters = packed.chunk(6, -1)
+    t_shift, t_scale, *t_parameters = t_packed.chunk(6, -1)
 
     y, t_y = block.attn(
         hidden_states=modulated(block.img_norm1, image, scale, shift, index=index),
@@ -51,6 +53,10 @@ def block(
     )
     text = feed_forward(text, t_y, block.txt_norm2, block.txt_mlp, t_parameters, clip=True)
     return text, image
+
+
+def _ropes(*tables: Tensor) -> list[Rope]:
+    return [Rope.from_complex(table) for table in tables]
 
 
 @Recipe(
@@ -70,10 +76,9 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
     if mask is not None:
-        mask = torch.cat([mask, image.new_ones(image.shape[:2], dtype=torch.bool)], 1)[
-            :, None, None
-        ]
-    rope, text_rope = map(Rope.from_complex, image_rotary_emb) if image_rotary_emb else (None, None)
+        mask = torch.cat([mask, image.new_ones(image.shape[:2], dtype=torch.bool)], 1)
+        mask = mask[:, None, None]
+    rope, text_rope = reused(_ropes, image_rotary_emb) if image_rotary_emb else (None, None)
     size = attn.inner_dim // attn.heads
 
     own = [attn.to_q(image), attn.to_k(image), attn.to_v(image)]
@@ -87,5 +92,5 @@ def attention(
 
 FAMILY = Family(
     blocks=[block, shared.ada_norm_continuous],
-    parts=[attention, shared.projected_gelu, *shared.NORMS],
+    parts=[attention, *shared.MLP, *shared.NORMS],
 )

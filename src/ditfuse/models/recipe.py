@@ -1,8 +1,6 @@
 """A recipe is a fused forward for one stock class, and the conditions under which it may run."""
 
 import inspect
-import pkgutil
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.models import forwards
-from ditfuse.models.fingerprint import fingerprint
+from ditfuse.models.fingerprint import watch
 from ditfuse.models.forwards import PatchState
-from ditfuse.runtime.tally import note_fallback
+from ditfuse.runtime.tally import counting, current_tally, note_fallback
 
 Forward = Callable[..., Any]
 
@@ -54,38 +52,32 @@ class Recipe:
         processors: Sequence[str] = (),
     ) -> None:
         self.stock_class = getattr(source, class_name, None)
-        self._source, self._class_name = source.__name__.rpartition(".")[2], class_name
-        self._reviewed = reviewed.split()
+        self._name = f"_{source.__name__.rpartition('.')[2]}_{class_name}_forward"
         self._processors = tuple(getattr(source, name, None) for name in processors)
         names = [f"{class_name}.forward", *(f"{name}.__call__" for name in processors), *restates]
-        owners, attributes = zip(*(_place(source, name) for name in names))
-        self._lookups = (owners, attributes, [None] * len(names))
-        self._code: list[object] = []
-        self._is_outdated = False
-        self.outdated = torch.compiler.assume_constant_result(lambda: self._check_code())
+        self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
 
     def __call__(self, fused: Forward) -> "Recipe":
-        self._fused = fused
         parameters = inspect.signature(fused).parameters.values()
         self._keywords = frozenset(p.name for p in parameters if p.kind != p.POSITIONAL_ONLY)
 
         def forward(state: PatchState, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not state.active:
                 return type(module).forward(module, *args, **kwargs)
-            return forwards.within(state, self._run, module, args, kwargs)
+            if not torch.compiler.is_compiling() and current_tally.get() is not state:
+                with counting(state):  # It was called from outside its model.
+                    return forward(state, module, *args, **kwargs)
+            if reason := self._obstacle(module, args, kwargs):
+                return as_stock(reason, module, *args, **kwargs)
+            return fused(module, *args, **kwargs)
 
         # pickle finds it by this name, and its own code object gives it its own compile cache.
-        name = f"_{self._source}_{self._class_name}_forward"
+        name = self._name
         forward.__module__, forward.__qualname__ = fused.__module__, name
         forward.__code__ = forward.__code__.replace(co_name=name)
         forward.recipe = self  # type: ignore[attr-defined]
         self.forward = fused.__globals__[name] = forward
         return self
-
-    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason := self._obstacle(module, args, kwargs):
-            return as_stock(reason, module, *args, **kwargs)
-        return self._fused(module, *args, **kwargs)
 
     def _obstacle(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if type(module) is not self.stock_class or self.outdated():
@@ -101,34 +93,6 @@ class Recipe:
             return "gradients are needed"
         return None
 
-    def fingerprint(self) -> str:
-        return fingerprint(map(getattr, *self._lookups))
-
-    def _check_code(self) -> bool:
-        """Cheap enough for every call, so that code replaced after `patch` is noticed too."""
-        code = list(map(getattr, *self._lookups))
-        if code != self._code:
-            found = self.fingerprint()
-            self._is_outdated, self._code = found not in self._reviewed, code
-            if self._is_outdated:
-                warnings.warn(
-                    f"ditfuse leaves {self._class_name} unfused: its code (fingerprint {found}) is "
-                    "not one that the recipe was checked against. A newer ditfuse may know it.",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
-        return self._is_outdated
-
-
-def _place(source: ModuleType, name: str) -> tuple[object, str]:
-    """The object that holds a named function, if this release has it, and its attribute."""
-    module, _, path = name.rpartition(":")
-    owner, _, attribute = path.rpartition(".")
-    try:
-        return pkgutil.resolve_name(f"{module or source.__name__}:{owner}"), attribute
-    except (AttributeError, ImportError):
-        return None, attribute
-
 
 def _needs_gradients(module: nn.Module, args: object, kwargs: object) -> bool:
     if any(parameter.requires_grad for parameter in module.parameters()):
@@ -138,11 +102,12 @@ def _needs_gradients(module: nn.Module, args: object, kwargs: object) -> bool:
     )
 
 
-def may_bypass(module: nn.Module) -> bool:
-    """Whether a kernel may do a module's work without the module being called. Notes why not."""
+def may_bypass(module: nn.Module, *, quiet: bool = False) -> bool:
+    """Whether a module's work may be done without the module being called. Notes why not."""
     forward: Any = module.forward
     if forwards.has_torch_hooks(module) or not forwards.is_ours(forward):
-        note_called(module)
+        if not quiet:
+            note_called(module)
         return False
     recipe = forward.func.recipe
     return type(module) is recipe.stock_class and not recipe.outdated()

@@ -1,7 +1,6 @@
 """Stable Diffusion 3 and 3.5."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from diffusers.models import attention_processor
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Stream, project_out, qkv
+from ditfuse.models.attention import project_out, qkv, stream
 from ditfuse.models.glue import absorb, feed_forward
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.ops.modulation import gated_residual, modulate
@@ -63,18 +62,6 @@ def dual_norm(module: Any, hidden_states: Tensor, emb: Any = None) -> tuple[Tens
     return first, *parameters, modulate(x, scale2[:, None], shift2[:, None], norm=norm), gate2
 
 
-def _stream(
-    x: Tensor, heads: int, linears: Sequence[nn.Module], norms: Sequence[nn.Module | None]
-) -> Stream:
-    q, k, v = (linear(x).unflatten(2, (heads, -1)) for linear in linears)
-    # A norm that has to be called sees head-major tensors, as in stock.
-    (q, q_norm), (k, k_norm) = (
-        absorb(norms[0], q.transpose(1, 2)),
-        absorb(norms[1], k.transpose(1, 2)),
-    )
-    return Stream(q.transpose(1, 2), k.transpose(1, 2), v, q_norm, k_norm)
-
-
 @Recipe(attention_processor, "Attention", processors=["JointAttnProcessor2_0"], reviewed="0383def0")
 def attention(
     attn: Any,
@@ -83,23 +70,24 @@ def attention(
     attention_mask: object = None,  # Stock ignores it too.
 ) -> Tensor | tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
-    streams = [
-        _stream(image, attn.heads, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k))
-    ]
+    projections = [attn.to_q(image), attn.to_k(image), attn.to_v(image)]
+    size = projections[0].shape[-1] // attn.heads
+    streams = [stream(projections, size, attn.norm_q, attn.norm_k, head_major=True)]
     if text is not None:
-        linears = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
-        streams.append(_stream(text, attn.heads, linears, (attn.norm_added_q, attn.norm_added_k)))
+        projections = [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
+        norms = attn.norm_added_q, attn.norm_added_k
+        streams.append(stream(projections, size, *norms, head_major=True))
     q, k, v = (x.transpose(1, 2) for x in qkv(*streams))
-    del streams
+    del projections, streams
     y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
         return project_out(attn, y)
-    y, text_y = y[:, : image.shape[1]], y[:, image.shape[1] :]
+    y, text_y = y.tensor_split((image.shape[1],), 1)
     text_y = text_y if attn.context_pre_only else attn.to_add_out(text_y)
     return project_out(attn, y), text_y
 
 
 FAMILY = Family(
     blocks=[block, shared.ada_norm_continuous],
-    parts=[attention, dual_norm, shared.ada_norm_zero, shared.projected_gelu, *shared.NORMS],
+    parts=[attention, dual_norm, shared.ada_norm_zero, *shared.MLP, *shared.NORMS],
 )

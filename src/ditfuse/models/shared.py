@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from diffusers.models import activations, normalization
+from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
 
 from ditfuse.models.forwards import untouched
-from ditfuse.models.glue import keeps_dtype, modulated
-from ditfuse.models.recipe import Recipe, as_stock
+from ditfuse.models.glue import is_idle, keeps_dtype, modulated, per_sample
+from ditfuse.models.recipe import Recipe, as_stock, may_bypass
 from ditfuse.ops.activation import gelu
 from ditfuse.ops.modulation import modulate
 from ditfuse.ops.norm import Norm
@@ -46,13 +46,13 @@ def ada_norm_zero(
     if module.emb is not None:
         emb = module.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
     shift, scale, *rest = module.linear(module.silu(emb)).chunk(6, 1)
-    return modulated(module.norm, x, scale.unsqueeze(1), shift.unsqueeze(1)), *rest
+    return modulated(module.norm, x, *per_sample(scale, shift)), *rest
 
 
 @Recipe(normalization, "AdaLayerNormZeroSingle", reviewed="ebf2598c")
 def ada_norm_single(module: Any, x: Tensor, emb: Any = None) -> tuple[Tensor, Tensor]:
     shift, scale, gate = module.linear(module.silu(emb)).chunk(3, 1)
-    return modulated(module.norm, x, scale.unsqueeze(1), shift.unsqueeze(1)), gate
+    return modulated(module.norm, x, *per_sample(scale, shift)), gate
 
 
 @Recipe(normalization, "AdaLayerNormContinuous", reviewed="89189a22")
@@ -61,9 +61,28 @@ def ada_norm_continuous(module: Any, x: Tensor, conditioning_embedding: Tensor) 
     return modulated(module.norm, x, *emb[:, None].chunk(2, 2))
 
 
-@Recipe(activations, "GELU", restates=["GELU.gelu"], reviewed="e1db78e4 8d786378")
-def projected_gelu(module: Any, hidden_states: Tensor) -> Tensor:
-    x = module.proj(hidden_states)
+def _projected_gelu(module: Any, hidden_states: Tensor) -> Tensor:
+    linear = module.proj
+    x = linear(hidden_states)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
-    ours = untouched(module.proj, nn.Linear) and not torch.compiler.is_compiling()
+    ours = untouched(linear, nn.Linear) and not torch.compiler.is_compiling()
     return gelu(x, approximate=module.approximate, out=x if ours else None)
+
+
+def _feed_forward(module: Any, hidden_states: Tensor, *ignored: object) -> Tensor:
+    """Stock's chain, without the calls of modules that only cost the host time."""
+    x = hidden_states
+    for layer in module.net:
+        if type(layer) is activations.GELU and may_bypass(layer, quiet=True):
+            x = _projected_gelu(layer, x)
+        elif not is_idle(layer):
+            x = layer(x)
+    return x
+
+
+MLP = (
+    Recipe(activations, "GELU", restates=["GELU.gelu"], reviewed="e1db78e4 8d786378")(
+        _projected_gelu
+    ),
+    Recipe(attention, "FeedForward", reviewed="978c481e")(_feed_forward),
+)

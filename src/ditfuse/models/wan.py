@@ -72,4 +72,4 @@ def attention(
     return project_out(attn, y if from_image is None else gated_residual(y, from_image))
 
 
-FAMILY = Family(blocks=[block], parts=[attention, shared.projected_gelu, *shared.NORMS])
+FAMILY = Family(blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS])

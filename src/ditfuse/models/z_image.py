@@ -10,6 +10,7 @@ from ditfuse.models import shared
 from ditfuse.models.attention import attend, project_out, qkv, stream
 from ditfuse.models.glue import absorb, choice_index, modulated, residual_modulated
 from ditfuse.models.recipe import Family, Recipe
+from ditfuse.models.views import reused
 from ditfuse.ops.activation import swiglu
 from ditfuse.ops.modulation import gated_residual
 from ditfuse.ops.rope import Rope
@@ -59,7 +60,7 @@ def attention(
     x, mask = hidden_states, attention_mask
     if mask is not None and mask.dim() == 2:
         mask = mask[:, None, None]
-    rope = None if freqs_cis is None else Rope.from_complex(freqs_cis)
+    rope = None if freqs_cis is None else reused(Rope.from_complex, (freqs_cis,))
     projections = [attn.to_q(x), attn.to_k(x), attn.to_v(x)]
     size = projections[0].shape[-1] // attn.heads
     heads = qkv(stream(projections, size, attn.norm_q, attn.norm_k, rope))

@@ -11,7 +11,7 @@ from ditfuse.ops.row import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, RowCall
 from ditfuse.runtime.operator import Fields
 
 Parameter = Tensor | float | None
-_NUMBERS = (int, float)
+_USUAL_TYPES = (Tensor, type(None), torch.nn.Parameter)
 
 
 def modulate(
@@ -88,10 +88,11 @@ def residual_modulate(
     """
     check_tensor("update", update)
     weight, bias, kind, eps, rounding = to_fields("norm", norm)
-    branch = to_fields("update_norm", update_norm)
+    u_weight, u_bias, u_kind, u_eps, u_rounding = to_fields("update_norm", update_norm)
     call = (
         x, update, gate, scale, shift, gate_table, scale_table, shift_table, index,
-        weight, bias, *branch[:2], kind, eps, rounding, *branch[2:], True, plus_one, clip, "", None,
+        weight, bias, u_weight, u_bias, kind, eps, rounding, u_kind, u_eps, u_rounding,
+        True, plus_one, clip, "", None,
     )  # fmt: skip
     residual, modulated = RESIDUAL_MODULATE(_with_numbers(call), out_pair(out))
     return residual, modulated
@@ -100,13 +101,11 @@ def residual_modulate(
 def _with_numbers(fields: Fields) -> Fields:
     """A `RowCall`'s fields, with each Python number as a tensor so that no value is compiled in."""
     gate, scale, shift = fields[2:5]
-    if not (
-        isinstance(gate, _NUMBERS) or isinstance(scale, _NUMBERS) or isinstance(shift, _NUMBERS)
-    ):
+    if type(gate) in _USUAL_TYPES and type(scale) in _USUAL_TYPES and type(shift) in _USUAL_TYPES:
         return fields
     call = RowCall(*fields)
     for name, value in (("gate", gate), ("scale", scale), ("shift", shift)):
-        if isinstance(value, _NUMBERS):
+        if isinstance(value, (int, float)):
             check_tensor("x", call.x)
             if name == "scale" and call.plus_one:  # Python adds in double precision.
                 value, call = 1 + value, call._replace(plus_one=False)

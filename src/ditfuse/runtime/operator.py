@@ -1,7 +1,6 @@
 """Runs an op's calls: traced, as a kernel, in parts or through the reference."""
 
-import functools
-from operator import or_
+from math import gcd
 from typing import Any
 
 import torch
@@ -59,7 +58,7 @@ class Operator:
         tensors = [tensor for tensor in slots if tensor is not None]
         try:
             addresses = list(map(_address, tensors))
-            misaligned = functools.reduce(or_, addresses) & 15 and tuple(a & 15 for a in addresses)
+            misaligned = gcd(16, *addresses) < 16 and tuple(a % 16 for a in addresses)
             key = (fields[0].shape, fields[self._tensors :], mode, exact, misaligned, len(tensors))
             candidates = self.routes.get(key, ())
         except (AttributeError, RuntimeError, TypeError):  # Not a tensor, or one without memory.
@@ -68,7 +67,7 @@ class Operator:
             if route.matches(slots):
                 break
         else:
-            if not all(map(_is_plain, tensors)):
+            if not all(map(is_plain, tensors)):
                 return self._not_plain(fields, outs)
             route = self._add_route(key, Route(self._type(*fields), outs, mode, exact))
 
@@ -129,10 +128,12 @@ class Operator:
         return results
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether its values are what its memory holds."""
+    if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return False
     in_memory = tensor.data_ptr() != 0 or tensor.is_meta or tensor.numel() == 0
-    return type(tensor) in _PLAIN_TYPES and in_memory and not (tensor.is_neg() or tensor.is_conj())
+    return in_memory and not (tensor.is_neg() or tensor.is_conj())
 
 
 def _differentiable(fields: Fields) -> bool:
