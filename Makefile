@@ -15,10 +15,8 @@ test: $(READY)
 test-gpu: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal -m gpu $(ARGS)
 
-# Without the caching allocator, each tensor's end is an allocation's end.
 sanitize: $(READY)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-		$(BIN)/python -m tests.kernels.sanitize
+	PYTHON=$(BIN)/python .ci/gpu sanitize
 
 test-changed: $(READY)
 	$(BIN)/python -m tools.affected $(BASE) test

@@ -17,7 +17,7 @@ def main(model: str, prompt: str) -> None:
     if not dist.is_initialized():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl")
-    pipe = DiffusionPipeline.from_pretrained(model, torch_dtype=torch.bfloat16).to("cuda")
+    pipe = DiffusionPipeline.from_pretrained(model, dtype=torch.bfloat16).to("cuda")
     ditfuse.patch(pipe)
     config = ContextParallelConfig(ulysses_degree=dist.get_world_size())
     pipe.transformer.enable_parallelism(config=config)

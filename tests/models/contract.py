@@ -86,6 +86,10 @@ class FamilyContract:
         stock, patched = seen[: len(seen) // 2], seen[len(seen) // 2 :]
         assert patched == stock != []
 
+    def test_inference_mode(self, rig):
+        with torch.inference_mode():
+            rig.assert_all_fused()
+
     def test_the_pytorch_path_has_stocks_bits(self, rig):
         with torch.no_grad(), backend("torch"):
             assert_same_bits(patch(rig.twin)(**rig.inputs), rig.stock(**rig.inputs))

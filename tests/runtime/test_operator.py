@@ -127,6 +127,15 @@ def test_autocast_changes_nothing(op, make, device, run):
     assert_same_bits(actual, run(lambda: op(x, w)))
 
 
+def test_inference_mode(op, make):
+    x, w = make(2, 3, 32), make(32)
+    expected = first(on_kernel(lambda: op(x, w)))
+    with torch.inference_mode():
+        x, out = x.clone(), torch.zeros_like(expected)
+        on_kernel(lambda: op(x, w, out))
+    assert_same_bits((out, first(on_kernel(lambda: op(x, w)))), (expected, expected))
+
+
 def test_from_several_threads(make):
     x, w = make(2, 3, 32), make(32)
     calls = [lambda op=op: op(x, w) for op in EVERY_OP.values()] * 2

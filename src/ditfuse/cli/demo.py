@@ -132,7 +132,7 @@ def _load(source: str) -> Any:
     if not folder.is_dir() and (source.startswith((".", "/", "~")) or source.count("/") != 1):
         raise DemoError(f"{source} is neither a folder nor a model id such as owner/name")
     try:
-        pipeline = DiffusionPipeline.from_pretrained(str(folder), torch_dtype=torch.bfloat16)
+        pipeline = DiffusionPipeline.from_pretrained(str(folder), dtype=torch.bfloat16)
         report(pipeline)  # Raises for an unknown model, before the stock run rather than after.
     except (OSError, ValueError, TypeError) as error:
         raise DemoError(f"cannot use {source}: {' '.join(str(error).split())}") from None
