@@ -1,9 +1,11 @@
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from PIL import Image
 
+from ditfuse.cli import demo
 from ditfuse.cli.main import main
 from ditfuse.models import flux2
 from tests.support.pipeline import tiny_pipeline
@@ -66,6 +68,27 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
     assert main(["demo", *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(ValueError("an odd\nsize"), "an odd size"), (torch.OutOfMemoryError(), "does not fit")],
+)
+def test_a_stock_run_that_fails_gets_one_line(tmp_path, monkeypatch, capsys, error, message):
+    pipeline = tiny_pipeline()
+    monkeypatch.setattr(demo, "_load", lambda source: pipeline)
+    monkeypatch.setattr(pipeline, "check_inputs", Mock(side_effect=error))
+    assert main(["demo", "--model", "tiny", "--prompt", "x", "--output", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_an_error_in_the_patched_run_is_not_blamed_on_the_user(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_load", lambda source: tiny_pipeline())
+    monkeypatch.setattr(flux2, "gated_residual", Mock(side_effect=ValueError("ours")))
+    options = ["--prompt", "x", "--steps", "1", "--size", "16", "--output", str(tmp_path)]
+    with pytest.raises(ValueError, match="ours"):
+        main(["demo", "--model", "tiny", *options])
 
 
 def test_a_missing_extra_gets_one_line(monkeypatch, capsys):

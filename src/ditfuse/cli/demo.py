@@ -1,5 +1,6 @@
 """`ditfuse demo`: the same denoising loop with a stock and then a patched model."""
 
+import contextlib
 import importlib.util
 import statistics
 import time
@@ -31,6 +32,14 @@ class Run:
     latents: Tensor
     step_seconds: float
     peak_bytes: int
+
+
+@contextlib.contextmanager
+def _blaming(source: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise DemoError(f"cannot use {source}: {' '.join(str(error).split())}") from None
 
 
 def require_extra() -> None:
@@ -113,14 +122,9 @@ def on_random_weights(sample: Sample, steps: int) -> bool:
         for latents in tqdm(denoise(sample, model, inputs, steps), f"{label:7}", steps):
             after_step(latents)
 
-    try:
-        model = sample.model(dtype, device)
-        inputs = sample.inputs(model, dtype, device)
-        return _compare(model, loop)
-    except torch.OutOfMemoryError:
-        raise DemoError(
-            f"{sample.title} does not fit this GPU; --family wan is the smallest"
-        ) from None
+    model = sample.model(dtype, device)
+    inputs = sample.inputs(model, dtype, device)
+    return _compare(model, loop)
 
 
 def _load(source: str) -> Any:
@@ -131,11 +135,9 @@ def _load(source: str) -> Any:
         raise DemoError(f"{source} is not a diffusers pipeline: it has no model_index.json")
     if not folder.is_dir() and (source.startswith((".", "/", "~")) or source.count("/") != 1):
         raise DemoError(f"{source} is neither a folder nor a model id such as owner/name")
-    try:
+    with _blaming(source, OSError, ValueError, TypeError):
         pipeline = DiffusionPipeline.from_pretrained(str(folder), dtype=torch.bfloat16)
         report(pipeline)  # Raises for an unknown model, before the stock run rather than after.
-    except (OSError, ValueError, TypeError) as error:
-        raise DemoError(f"cannot use {source}: {' '.join(str(error).split())}") from None
     return pipeline.to(_device())
 
 
@@ -157,13 +159,15 @@ def on_pipeline(
 
         pipeline.set_progress_bar_config(desc=f"{label:7}")
         generator = torch.Generator().manual_seed(0)
-        result = pipeline(
-            prompt=prompt,
-            generator=generator,
-            callback_on_step_end=callback,
-            output_type="pil",
-            **options,
-        )[0][0]
+        # The stock run may reject the size or want a picture. A later error is ours, and must show.
+        with _blaming(source, *(ValueError, TypeError) if label == "stock" else ()):
+            result = pipeline(
+                prompt=prompt,
+                generator=generator,
+                callback_on_step_end=callback,
+                output_type="pil",
+                **options,
+            )[0][0]
         picture = result[0] if isinstance(result, list) else result  # Of a video, the first frame.
         picture.save(folder / f"{label}.png")
         print(f"saved {folder / f'{label}.png'}")

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from ditfuse.cli import demo, doctor
 from ditfuse.cli.samples import SAMPLES
 
@@ -57,5 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
     except demo.DemoError as error:
         print(f"ditfuse: {error}", file=sys.stderr)
+        return 2
+    except torch.OutOfMemoryError:
+        print("ditfuse: it does not fit this GPU; --family wan is the smallest", file=sys.stderr)
         return 2
     return 0 if identical else 1
