@@ -13,6 +13,8 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.rotary import qk_norm_rope
 
+Tables = Sequence[Tensor] | None
+
 
 class Stream(NamedTuple):
     """The `[B, S, H, d]` projections of text or image tokens, and what is still to be applied."""
@@ -63,7 +65,7 @@ def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
     return joint[0], joint[1], joint[2]
 
 
-def real_rope(tables: Sequence[Tensor] | None, like: Tensor) -> Rope | None:
+def real_rope(tables: Tables, like: Tensor) -> Rope | None:
     """What diffusers' `apply_rotary_emb` does with these tables."""
     if tables is None:
         return None
@@ -114,7 +116,7 @@ def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
 
 
 def flux_qkv(
-    stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Sequence[Tensor] | None
+    stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`qkv` in both generations of FLUX: text first, and one table for all tokens."""
     projections = stock._get_qkv_projections(attn, image, text)

@@ -1,19 +1,16 @@
 """FLUX.1."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, flux_qkv, project_dense
-from ditfuse.models.glue import attention_beside_mlp, feed_forward, joined
+from ditfuse.models.attention import Tables, attend, flux_qkv, project_dense
+from ditfuse.models.glue import attention_beside_mlp, feed_forward, joined, per_sample
 from ditfuse.models.positions import rotary_tables
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.ops.modulation import gated_residual
-
-Tables = Sequence[Tensor] | None
 
 
 @Recipe(stock, "FluxTransformerBlock", reviewed="a17b0c56")
@@ -60,7 +57,7 @@ def single_block(
 
     text, x = encoder_hidden_states.shape[1], joined(encoder_hidden_states, hidden_states)
     y, gate = block.norm(x, emb=temb)
-    x = gated_residual(x, attention_beside_mlp(block, y, attention), gate.unsqueeze(1), clip=True)
+    x = gated_residual(x, attention_beside_mlp(block, y, attention), *per_sample(gate), clip=True)
     return x[:, :text], x[:, text:]
 
 

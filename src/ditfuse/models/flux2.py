@@ -1,15 +1,14 @@
 """FLUX.2, klein and dev."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, flux_qkv, project_out, qkv, real_rope, stream
+from ditfuse.models.attention import Tables, attend, flux_qkv, project_out, qkv, real_rope, stream
 from ditfuse.models.forwards import untouched
-from ditfuse.models.glue import joined, modulated, residual_modulated
+from ditfuse.models.glue import joined, modulated, per_sample, residual_modulated
 from ditfuse.models.positions import rotary_tables
 from ditfuse.models.recipe import Family, Recipe, as_stock, may_bypass
 from ditfuse.models.views import reused
@@ -17,12 +16,10 @@ from ditfuse.ops.activation import swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.modulation import gated_residual
 
-Tables = Sequence[Tensor] | None
-
 
 def _triples(packed: Tensor, sets: int = 1) -> tuple[Tensor, ...]:
     """Sets of shift, scale and gate. All blocks of a kind are given the same ones."""
-    return (packed.unsqueeze(1) if packed.dim() == 2 else packed).chunk(3 * sets, -1)
+    return per_sample(packed)[0].chunk(3 * sets, -1)
 
 
 def _both_streams(image: Tensor, text: Tensor) -> list[tuple[Tensor, ...]]:

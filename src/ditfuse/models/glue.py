@@ -44,8 +44,8 @@ def absorb(
 
 
 def per_sample(*parameters: Tensor) -> Sequence[Tensor]:
-    """`[B, D]` parameters, fit to meet `[B, S, D]`. One sample's broadcast without new views."""
-    if parameters[0].shape[0] == 1:
+    """Parameters fit to meet `[B, S, D]`. Only `[B, D]` ones of several samples need new views."""
+    if parameters[0].dim() != 2 or parameters[0].shape[0] == 1:
         return parameters
     return [parameter.unsqueeze(1) for parameter in parameters]
 
@@ -110,9 +110,7 @@ def feed_forward(
     clip: bool = False,
 ) -> Tensor:
     """A stream's way from attention to the end of a double block."""
-    if index is None and parameters[0].dim() == 2:
-        parameters = per_sample(*parameters)
-    gate, shift, scale, mlp_gate = parameters
+    gate, shift, scale, mlp_gate = per_sample(*parameters) if index is None else parameters
     x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index)
     return gated_residual(x, mlp(y), mlp_gate, index=index, clip=clip)
 

@@ -1,6 +1,5 @@
 """HunyuanVideo, and its image-to-video form, whose first frame takes other parameters."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +7,18 @@ from diffusers.models.transformers import transformer_hunyuan_video as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, project_out, qkv, real_rope, stream
-from ditfuse.models.glue import attention_beside_mlp, choice_index, feed_forward, joined, modulated
+from ditfuse.models.attention import Tables, attend, project_out, qkv, real_rope, stream
+from ditfuse.models.glue import (
+    attention_beside_mlp,
+    choice_index,
+    feed_forward,
+    joined,
+    modulated,
+    per_sample,
+)
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.ops.modulation import gated_residual
 from ditfuse.ops.rotary import qk_norm_rope
-
-Tables = Sequence[Tensor] | None
 
 
 def _first_frame_index(x: Tensor, tokens: int) -> Tensor:
@@ -70,7 +74,7 @@ def _single_block(
     video, x, index = hidden_states.shape[1], joined(hidden_states, encoder_hidden_states), None
     if type(block) is stock.HunyuanVideoSingleTransformerBlock:
         y, gate = block.norm(x, emb=temb)
-        gate = gate[:, None]
+        (gate,) = per_sample(gate)
     else:
         y, *gates = block.norm(x, temb, token_replace_emb, num_tokens)
         gate, index = torch.cat(gates), _first_frame_index(x, num_tokens)

@@ -1,6 +1,5 @@
 """Qwen-Image, and its editing models, whose reference tokens take other parameters."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from diffusers.models.transformers import transformer_qwenimage as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, project_dense, qkv, stream
+from ditfuse.models.attention import Tables, attend, project_dense, qkv, stream
 from ditfuse.models.glue import choice_index, feed_forward, modulated, per_sample
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.models.views import reused
@@ -27,7 +26,7 @@ def block(
     encoder_hidden_states: Tensor,
     encoder_hidden_states_mask: Tensor | None,
     temb: Tensor,
-    image_rotary_emb: Sequence[Tensor] | None = None,
+    image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
     modulate_index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -72,7 +71,7 @@ def attention(
     encoder_hidden_states: Tensor,
     *,
     encoder_hidden_states_mask: Tensor | None = None,
-    image_rotary_emb: Sequence[Tensor] | None = None,
+    image_rotary_emb: Tables = None,
 ) -> tuple[Tensor, Tensor]:
     image, text, mask = hidden_states, encoder_hidden_states, encoder_hidden_states_mask
     if mask is not None:

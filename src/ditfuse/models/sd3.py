@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ditfuse.models import shared
 from ditfuse.models.attention import project_out, qkv, stream
-from ditfuse.models.glue import absorb, feed_forward
+from ditfuse.models.glue import absorb, feed_forward, per_sample
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.ops.modulation import gated_residual, modulate
 
@@ -33,7 +33,7 @@ def block(
     y, t_y = block.attn(hidden_states=y, encoder_hidden_states=t_y, **options)
     if block.use_dual_attention:
         gate, *parameters, second_input, second_gate = parameters
-        image = gated_residual(image, y, gate[:, None])
+        image = gated_residual(image, y, *per_sample(gate))
         y, parameters = (
             block.attn2(hidden_states=second_input, **options),
             [second_gate, *parameters],
@@ -58,8 +58,8 @@ def _chunked(block: Any, mlp: nn.Module) -> Any:
 def dual_norm(module: Any, hidden_states: Tensor, emb: Any = None) -> tuple[Tensor, ...]:
     shift, scale, *parameters, shift2, scale2, gate2 = module.linear(module.silu(emb)).chunk(9, 1)
     x, norm = absorb(module.norm, hidden_states)
-    first = modulate(x, scale[:, None], shift[:, None], norm=norm)
-    return first, *parameters, modulate(x, scale2[:, None], shift2[:, None], norm=norm), gate2
+    first = modulate(x, *per_sample(scale, shift), norm=norm)
+    return first, *parameters, modulate(x, *per_sample(scale2, shift2), norm=norm), gate2
 
 
 @Recipe(attention_processor, "Attention", processors=["JointAttnProcessor2_0"], reviewed="0383def0")

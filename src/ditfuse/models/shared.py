@@ -58,7 +58,7 @@ def ada_norm_single(module: Any, x: Tensor, emb: Any = None) -> tuple[Tensor, Te
 @Recipe(normalization, "AdaLayerNormContinuous", reviewed="89189a22")
 def ada_norm_continuous(module: Any, x: Tensor, conditioning_embedding: Tensor) -> Tensor:
     emb = module.linear(module.silu(conditioning_embedding).to(x.dtype))
-    return modulated(module.norm, x, *emb[:, None].chunk(2, 2))
+    return modulated(module.norm, x, *per_sample(*emb.chunk(2, 1)))
 
 
 def _projected_gelu(module: Any, hidden_states: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Stream, across_heads, attend, project_out, qkv
+from ditfuse.models.attention import Stream, Tables, across_heads, attend, project_out, qkv
 from ditfuse.models.forwards import untouched
 from ditfuse.models.glue import Tabled, modulated, residual_modulated
 from ditfuse.models.recipe import Family, Recipe
@@ -45,7 +45,7 @@ def attention(
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
-    rotary_emb: Sequence[Tensor] | None = None,
+    rotary_emb: Tables = None,
 ) -> Tensor:
     context, image, heads = encoder_hidden_states, None, (attn.heads, -1)
     if attn.add_k_proj is not None:

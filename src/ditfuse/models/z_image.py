@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ditfuse.models import shared
 from ditfuse.models.attention import attend, project_out, qkv, stream
-from ditfuse.models.glue import absorb, choice_index, modulated, residual_modulated
+from ditfuse.models.glue import absorb, choice_index, modulated, per_sample, residual_modulated
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.models.views import reused
 from ditfuse.ops.activation import swiglu
@@ -33,7 +33,7 @@ def block(
         gate = ff_gate = x.new_ones(x.shape[-1])
     else:
         if noise_mask is None:
-            packed = block.adaLN_modulation(adaln_input)[:, None]
+            (packed,) = per_sample(block.adaLN_modulation(adaln_input))
         else:
             packed = torch.cat([block.adaLN_modulation(t) for t in (adaln_noisy, adaln_clean)])
             index = choice_index(noise_mask != 1, x)

@@ -27,9 +27,8 @@ class ActivationCall(NamedTuple):
     gate: Tensor
     up: Tensor | None
     function: str
-    packed: bool = (
-        False  # `gate` holds both. Splitting it takes as long as a launch, so that waits.
-    )
+    # `gate` holds both. Splitting it takes as long as a launch, so that waits.
+    packed: bool = False
 
     def labels(self) -> Sequence[str]:
         return ("gate" if self.packed or self.up is not None else "x", "up")

@@ -241,10 +241,9 @@ def _around_norms(call: RowCall, outs: Sequence[Tensor]) -> None:
         branch = normalise(call.update, norm) if (norm := call.update_norm) else call.update
         residual = part(update=branch, gate=call.gate, gate_table=call.gate_table, clip=call.clip)
         (y,) = GATED_RESIDUAL(residual._replace(modulated=False), outs[:1])
+        # The layout decides PyTorch's order.
         if call.kind and (y.storage_offset() or not y.is_contiguous()):
-            y = y.clone(
-                memory_format=torch.contiguous_format
-            )  # The layout decides PyTorch's order.
+            y = y.clone(memory_format=torch.contiguous_format)
     if call.modulated:
         y = normalise(y, norm) if (norm := call.norm) else y
         tables = {"scale_table": call.scale_table, "shift_table": call.shift_table}
