@@ -78,7 +78,7 @@ def test_a_row_too_wide_takes_the_reference(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [3, 130, 1024, WIDEST])
+@pytest.mark.parametrize("width", [3, 130, 1001, 1024, 8192, WIDEST])
 def test_auto_has_eagers_bits_where_the_order_is_unusual(dtype, width):
     make = maker("cuda", dtype)
     misaligned, transposed = make(64 * width + 1)[1:].view(64, width), make(width, 64).T
