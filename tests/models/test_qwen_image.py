@@ -45,6 +45,30 @@ class TestQwenImage(FamilyContract, ContextParallelContract):
         rig.enable(drop, "after")
         assert not torch.equal(rig.assert_same(), usual)
 
+    @pytest.mark.parametrize("name", ["img_mod", "img_mod.0", "txt_mod.0", "img_mod.1"])
+    def test_a_hook_may_edit_the_modulations_input(self, rig, name):
+        def hook(model):
+            module = model.transformer_blocks[0].get_submodule(name)
+            module.register_forward_pre_hook(lambda module, inputs: inputs[0].mul_(2))
+
+        usual = rig.run(rig.stock)[0]
+        rig.enable(hook, "after")
+        assert not torch.equal(rig.assert_same(), usual)
+
+    @pytest.mark.parametrize(
+        "edit",
+        [
+            lambda chain: chain.append(torch.nn.Tanh()),
+            lambda chain: chain.add_module("0", torch.nn.Tanh()),
+            lambda chain: chain.add_module("0", torch.nn.SiLU(inplace=True)),
+        ],
+        ids=["longer", "another activation", "in place"],
+    )
+    def test_a_changed_modulation_is_followed(self, rig, edit):
+        usual = rig.run(rig.stock)[0]
+        rig.enable(lambda model: edit(model.transformer_blocks[0].img_mod), "after")
+        assert not torch.equal(rig.assert_same(), usual)
+
     def parallel_sample(self):
         return self.editing(self.sample.small())
 

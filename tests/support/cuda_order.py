@@ -152,12 +152,17 @@ def _addcmul(x, a, b):
     return torch.from_numpy(fma(_numpy(a), _numpy(b), _numpy(x)))
 
 
+def _silu(x, inplace=False):
+    result = _like(_numpy(x) / (1 + np.exp(-_numpy(x))), x)
+    return x.copy_(result) if inplace else result
+
+
 _MODELS = {
     torch.native_layer_norm: _native_layer_norm,
     torch._fused_rms_norm: _fused_rms_norm,
     F.layer_norm: lambda *args, **kwargs: _native_layer_norm(*args, **kwargs)[0],
     F.rms_norm: lambda *args, **kwargs: _fused_rms_norm(*args, **kwargs)[0],
-    F.silu: lambda x, inplace=False: _like(_numpy(x) / (1 + np.exp(-_numpy(x))), x),
+    F.silu: _silu,
     F.gelu: lambda x, approximate="none": _like(_gelu_values(_numpy(x), approximate), x),
     torch.Tensor.mean: _mean,
     torch.Tensor.mul: _multiply,

@@ -49,20 +49,33 @@ def across_heads(module: nn.Module, x: Tensor, heads: int) -> tuple[Tensor, Norm
     return x.unflatten(2, (heads, -1)), norm
 
 
-def qkv(*streams: Stream) -> tuple[Tensor, Tensor, Tensor]:
-    """Normalised and rotated q and k, and v. Several streams go straight into joint buffers."""
+def qkv(*streams: Stream, cat_v: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalised and rotated q and k, and v. Several streams go straight into joint buffers.
+
+    `cat_v` suits blocks that the host bounds: `cat` is one launch for all, but slow on strided v.
+    """
     if len(streams) == 1:
         q, k, v, q_norm, k_norm, rope = streams[0]
         return *qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), v
     lengths = [part.q.shape[1] for part in streams]
-    joint = [
-        x.new_empty((x.shape[0], sum(lengths), x.shape[2], x.shape[3])) for x in streams[0][:3]
-    ]
-    slices = [x.split_with_sizes(lengths, 1) for x in joint]
-    for (q, k, v, q_norm, k_norm, rope), q_out, k_out, v_out in zip(streams, *slices):
-        qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope, out=(q_out, k_out))
-        strided_copy(v, v_out)
-    return joint[0], joint[1], joint[2]
+    (q, q_outs), (k, k_outs) = _joint(streams[0].q, lengths), _joint(streams[0].k, lengths)
+    for part, out in zip(streams, zip(q_outs, k_outs)):
+        qk_norm_rope(
+            part.q, part.k, q_norm=part.q_norm, k_norm=part.k_norm, rope=part.rope, out=out
+        )
+    if cat_v:
+        return q, k, torch.cat([part.v for part in streams], 1)
+    v, v_outs = _joint(streams[0].v, lengths)
+    for part, v_out in zip(streams, v_outs):
+        strided_copy(part.v, v_out)
+    return q, k, v
+
+
+def _joint(like: Tensor, lengths: list[int]) -> tuple[Tensor, Sequence[Tensor]]:
+    """A buffer for the tokens of all streams, and each stream's slice of it."""
+    batch, _, heads, size = like.shape
+    buffer = like.new_empty((batch, sum(lengths), heads, size))
+    return buffer, buffer.split_with_sizes(lengths, 1)
 
 
 def real_rope(tables: Tables, like: Tensor) -> Rope | None:

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.transformers import transformer_qwenimage as stock
-from torch import Tensor
+from torch import Tensor, nn
 
 from ditfuse.models import shared
 from ditfuse.models.attention import Tables, attend, project_dense, qkv, stream
+from ditfuse.models.forwards import untouched
 from ditfuse.models.glue import choice_index, feed_forward, modulated, per_sample
 from ditfuse.models.recipe import Family, Recipe
 from ditfuse.models.views import reused
@@ -31,8 +33,7 @@ def block(
     modulate_index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     image, text = hidden_states, encoder_hidden_states
-    packed = block.img_mod(temb)
-    t_packed = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb)
+    packed, t_packed = _packed_parameters(block, temb)
     if modulate_index is None:
         index, (packed, t_packed) = None, per_sample(packed, t_packed)
     else:
@@ -52,6 +53,24 @@ def block(
     )
     text = feed_forward(text, t_y, block.txt_norm2, block.txt_mlp, t_parameters, clip=True)
     return text, image
+
+
+def _packed_parameters(block: Any, temb: Tensor) -> tuple[Tensor, Tensor]:
+    """The image's and the text's. The host bounds this block, so they share a SiLU if they can."""
+    image, text = block.img_mod, block.txt_mod
+    if block.zero_cond_t:
+        return image(temb), text(temb.chunk(2)[0])
+    if not (_is_silu_and_linear(image) and _is_silu_and_linear(text)):
+        return image(temb), text(temb)
+    (_, linear), (_, t_linear), activated = image, text, F.silu(temb)
+    return linear(activated), t_linear(activated)
+
+
+def _is_silu_and_linear(chain: Any) -> bool:
+    if not untouched(chain, nn.Sequential) or len(chain) != 2:
+        return False
+    silu, linear = chain
+    return untouched(silu, nn.SiLU) and not silu.inplace and untouched(linear, nn.Linear)
 
 
 def _ropes(*tables: Tensor) -> list[Rope]:
@@ -83,8 +102,9 @@ def attention(
     own = [attn.to_q(image), attn.to_k(image), attn.to_v(image)]
     added = [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
     image_stream = stream(own, size, attn.norm_q, attn.norm_k, rope)
-    heads = qkv(stream(added, size, attn.norm_added_q, attn.norm_added_k, text_rope), image_stream)
-    del own, added, image_stream
+    text_stream = stream(added, size, attn.norm_added_q, attn.norm_added_k, text_rope)
+    heads = qkv(text_stream, image_stream, cat_v=True)
+    del own, added, image_stream, text_stream
     y = attend(stock, attn, *heads, mask)
     return project_dense(attn, y, text.shape[1])
 

@@ -77,7 +77,7 @@ def attention(
         projections = [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
         norms = attn.norm_added_q, attn.norm_added_k
         streams.append(stream(projections, size, *norms, head_major=True))
-    q, k, v = (x.transpose(1, 2) for x in qkv(*streams))
+    q, k, v = (x.transpose(1, 2) for x in qkv(*streams, cat_v=True))
     del projections, streams
     y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
