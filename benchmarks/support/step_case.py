@@ -17,6 +17,8 @@ from ditfuse.models.patcher import patch, report
 from ditfuse.models.recipe import Family
 from ditfuse.runtime.selfcheck import same_bits
 
+HOST_BOUND_ROUNDS = 31  # A host's speed varies far more than a GPU's.
+
 _KINDS = {  # The first pattern that a kernel's name matches. All others are glue.
     "glue": re.compile(r"^triton_|^(row|head|activation|layout)_kernel"),
     "attention": re.compile(r"flash|fmha|sdpa|attention", re.IGNORECASE),
