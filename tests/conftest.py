@@ -41,3 +41,11 @@ def dtype(request):
 def _clean_slate():
     torch.manual_seed(0)
     torch.cuda.empty_cache()  # Parallel workers share the GPU.
+
+
+@pytest.fixture(autouse=True)
+def _large_tiles(request, monkeypatch):
+    """The interpreter's time goes by programs. The ops' own tests use the real tiles."""
+    if not HAS_GPU and request.path.parent.name in ("models", "patching", "released"):
+        for module in ("runtime.launch", "ops.reduction", "ops.head.call"):
+            monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)

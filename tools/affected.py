@@ -10,6 +10,8 @@ import grimp
 
 PACKAGES = ("ditfuse", "tests", "benchmarks", "tools")
 DOCS_TESTS = "tests/docs/"
+# These run the manual's code, pickles and `patch`, whose imports no graph can see.
+BY_NAME = (DOCS_TESTS, "tests/released/", "tests/cli/", "tests/patching/")
 
 
 def changed_files(base: str) -> list[str]:
@@ -52,9 +54,10 @@ def _reason_for_everything(path: str, graph: grimp.ImportGraph) -> str | None:
         return "is gone, so what imported it is unknown"
     if module.startswith("ditfuse.runtime."):
         return "is part of the runtime"
-    importers = graph.find_modules_that_directly_import(module)
-    if any(importer.startswith("ditfuse.kernels.") for importer in importers):
+    if module.startswith("ditfuse.kernels.stages."):
         return "is a shared stage"
+    if module.startswith(("ditfuse.patching.", "ditfuse.released")):
+        return "is reached by name, through `patch` or a pickle"
     return None
 
 
@@ -85,6 +88,8 @@ def select(changed: Iterable[str]) -> dict[str, str]:
                     chain := graph.find_shortest_chain(_module(file), _module(path))
                 ):
                     found[file] = "imports " + " -> ".join(chain[1:])
+                elif path.startswith("src/") and file.startswith(BY_NAME):
+                    found[file] = f"runs code that names the source, and {path} changed"
         chosen = found | chosen
     return dict(sorted(chosen.items()))
 

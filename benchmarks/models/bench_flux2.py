@@ -1,8 +1,8 @@
 import dataclasses
 
 from benchmarks.support.step_case import StepCase
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models.flux2 import FAMILY
+from ditfuse.samples.denoisers import SAMPLES
 
 KLEIN = SAMPLES["flux2"]
 CASES = [

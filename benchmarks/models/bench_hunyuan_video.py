@@ -1,8 +1,8 @@
 import dataclasses
 
 from benchmarks.support.step_case import StepCase
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models.hunyuan_video import FAMILY
+from ditfuse.samples.denoisers import SAMPLES
 
 AT_720P = dataclasses.replace(SAMPLES["hunyuan-video"].shallow(1), grid=(33, 45, 80))
 CASES = [

@@ -3,8 +3,8 @@ import dataclasses
 import torch
 
 from benchmarks.support.step_case import StepCase
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models.wan import FAMILY
+from ditfuse.samples.denoisers import SAMPLES
 
 TI2V = dataclasses.replace(SAMPLES["wan"], grid=(31, 22, 40)).with_config(
     num_attention_heads=24, ffn_dim=14336, in_channels=48, out_channels=48, num_layers=4

@@ -12,10 +12,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
-from ditfuse.cli.samples import Sample
-from ditfuse.models.patcher import patch, report
-from ditfuse.models.recipe import Family
+from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.recipe import Family
 from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.samples.denoisers import Sample
 
 HOST_BOUND_ROUNDS = 31  # A host's speed varies far more than a GPU's.
 

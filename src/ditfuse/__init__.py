@@ -1,13 +1,14 @@
 """Fused Triton kernels for diffusion transformers, with the same bits as eager PyTorch."""
 
-from ditfuse.models.patcher import patch, report, unpatch
+from ditfuse import released  # noqa: F401
 from ditfuse.ops.activation import geglu, gelu, swiglu
+from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
-from ditfuse.ops.modulation import gated_residual, modulate, residual_modulate
 from ditfuse.ops.norm import Norm
-from ditfuse.ops.normalization import layer_norm, rms_norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.rotary import apply_rope, qk_norm_rope
+from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
+from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
+from ditfuse.patching.patcher import patch, report, unpatch
 from ditfuse.runtime.choice import backend
 
 __version__ = "0.1.0"

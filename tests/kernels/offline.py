@@ -12,10 +12,12 @@ import tempfile
 import torch
 
 from ditfuse.ops.activation import ActivationCall
-from ditfuse.ops.head import HeadCall
-from ditfuse.ops.moves import CopyCall, ScatterCall, TriangleCall
+from ditfuse.ops.head.call import HeadCall
+from ditfuse.ops.layout.copies import CopyCall
+from ditfuse.ops.layout.scatter import ScatterCall
+from ditfuse.ops.layout.triangle import TriangleCall
 from ditfuse.ops.reduction import WIDEST
-from ditfuse.ops.row import RowCall
+from ditfuse.ops.row.call import RowCall
 
 
 def calls():

@@ -2,7 +2,7 @@
 
 import torch
 
-from ditfuse.ops.modulation import modulate
+from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime.choice import backend
 from tests.support.every_op import EVERY_OP
 

@@ -18,7 +18,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
 from ditfuse.cli.demo import on_random_weights
-from ditfuse.models.patcher import patch, report, unpatch
+from ditfuse.patching.patcher import patch, report, unpatch
 from ditfuse.runtime.choice import backend
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, on_kernels, tensors_of

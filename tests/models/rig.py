@@ -7,7 +7,7 @@ import functools
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.models.patcher import patch, report
+from ditfuse.patching.patcher import patch, report
 from ditfuse.runtime.choice import backend
 from tests.support.bits import as_on_gpu, assert_same_bits
 

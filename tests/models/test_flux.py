@@ -1,8 +1,8 @@
 import torch
 
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import flux
-from ditfuse.models.patcher import report
+from ditfuse.patching.patcher import report
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import ContextParallelContract, FamilyContract, either_order
 from tests.models.rig import Rig
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ditfuse.cli.demo import denoise
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import flux2
-from ditfuse.models.patcher import patch, report
+from ditfuse.patching.patcher import patch, report
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import ContextParallelContract, FamilyContract, either_order
 from tests.models.rig import Rig, on_kernels
 from tests.support.bits import assert_same_bits

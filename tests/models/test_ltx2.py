@@ -3,8 +3,8 @@ from types import MappingProxyType
 import pytest
 import torch
 
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import ltx2
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import ContextParallelContract, FamilyContract
 from tests.models.rig import Rig
 

@@ -4,8 +4,8 @@ import dataclasses
 import pytest
 import torch
 
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import qwen_image
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import ContextParallelContract, FamilyContract
 from tests.models.rig import Rig
 

@@ -1,8 +1,8 @@
 import pytest
 
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import sd3
-from ditfuse.models.patcher import report
+from ditfuse.patching.patcher import report
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import FamilyContract, either_order
 from tests.models.rig import Rig
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from diffusers import WanPipeline
 
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import wan
-from ditfuse.models.patcher import patch, report
+from ditfuse.patching.patcher import patch, report
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import ContextParallelContract, FamilyContract
 from tests.models.rig import Rig
 from tests.support.bits import assert_same_bits

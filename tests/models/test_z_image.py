@@ -1,7 +1,7 @@
 import pytest
 
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import z_image
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.contract import FamilyContract
 
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import ditfuse
-from ditfuse.cli.samples import SAMPLES
 from ditfuse.models import flux, flux2, hunyuan_video, ltx2, qwen_image, sd3, wan, z_image
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.tally import counting
+from ditfuse.samples.denoisers import SAMPLES
 from tests.models.rig import on_kernels, tensors_of
 from tests.released.make_format1 import FOLDER, MODELS, OPS, EveryOp, signatures
 from tests.support.bits import assert_same_bits, on_kernel

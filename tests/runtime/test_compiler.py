@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ditfuse.ops.layout import tril
-from ditfuse.ops.modulation import modulate
 from ditfuse.ops.norm import Norm
+from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.tally import counting
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference

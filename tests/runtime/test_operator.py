@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ditfuse.ops.activation import GELU, gelu
 from ditfuse.ops.layout import tril
-from ditfuse.ops.modulation import gated_residual, modulate
+from ditfuse.ops.row.modulate import gated_residual, modulate
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.operator import MOST_KEYS
 from ditfuse.runtime.tally import counting

@@ -1,12 +1,14 @@
 import pytest
 import torch
 
-from ditfuse.ops import activation, head, row
+from ditfuse.ops import activation
 from ditfuse.ops.activation import gelu
-from ditfuse.ops.modulation import modulate, residual_modulate
+from ditfuse.ops.head import call as head
+from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.rotary import apply_rope, qk_norm_rope
+from ditfuse.ops.row import call as row
+from ditfuse.ops.row.modulate import modulate, residual_modulate
 from ditfuse.runtime import choice, selfcheck
 from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.tally import Tally, counting

@@ -91,7 +91,7 @@ def _horner(x, coefficients):
 
 
 def _gelu_values(x, approximate):
-    from ditfuse.kernels.functions import ERF_FAR, ERF_NEAR, TANH_NEAR
+    from ditfuse.kernels.stages.activations import ERF_FAR, ERF_NEAR, TANH_NEAR
 
     if approximate == "tanh":
         z = f32(0.79788458) * fma(0.044715, x * x * x, x)

@@ -1,12 +1,12 @@
 """One call of each public op, on `x` of shape `[B, S, C]`, for tests that hold for them all."""
 
 from ditfuse.ops.activation import geglu, gelu, swiglu
+from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
-from ditfuse.ops.modulation import gated_residual, modulate, residual_modulate
 from ditfuse.ops.norm import Norm
-from ditfuse.ops.normalization import layer_norm, rms_norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.rotary import apply_rope, qk_norm_rope
+from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
+from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
 
 
 def heads(x):

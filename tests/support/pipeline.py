@@ -5,7 +5,7 @@ from diffusers import AutoencoderKLFlux2, FlowMatchEulerDiscreteScheduler, Flux2
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
 
-from ditfuse.cli.samples import SAMPLES
+from ditfuse.samples.denoisers import SAMPLES
 
 
 def tiny_pipeline():

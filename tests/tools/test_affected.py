@@ -62,7 +62,10 @@ def test_no_change_picks_nothing(repository):
 def test_a_recipe_picks_its_family(repository):
     repository.edit("src/ditfuse/models/wan.py")
     repository.commit()
-    assert repository.chosen() == dict.fromkeys(
+    chosen = repository.chosen()
+    assert "runs code that names the source" in chosen["tests/docs/test_docs.py"]
+    by_import = {file: why for file, why in chosen.items() if not file.startswith(affected.BY_NAME)}
+    assert by_import == dict.fromkeys(
         ["benchmarks/models/bench_wan.py", "tests/models/test_wan.py"], "imports ditfuse.models.wan"
     )
     assert repository.run("needs-gpu").stdout == "true\n"
@@ -81,9 +84,9 @@ def test_an_op_picks_its_tests_benchmarks_and_recipes(repository, path):
     } <= chosen
     assert (
         not {
-            "tests/ops/test_rotary.py",
+            "tests/ops/head/test_qk_norm_rope.py",
             "benchmarks/ops/bench_layout.py",
-            "tests/kernels/test_reducers.py",
+            "tests/kernels/stages/test_reducers.py",
         }
         & chosen
     )
@@ -92,8 +95,9 @@ def test_an_op_picks_its_tests_benchmarks_and_recipes(repository, path):
 @pytest.mark.parametrize(
     "path",
     [
-        "src/ditfuse/kernels/reducers.py",
+        "src/ditfuse/kernels/stages/reducers.py",
         "src/ditfuse/runtime/overlap.py",
+        "src/ditfuse/patching/recipe.py",
         "pyproject.toml",
         "tests/conftest.py",
         "what.py",
@@ -113,7 +117,7 @@ def test_docs_pick_only_their_examples(repository):
 
 def test_a_renamed_test_runs_under_its_new_name_and_a_deleted_one_does_not(repository):
     repository.git("mv", "tests/ops/test_layout.py", "tests/ops/test_moves.py")
-    repository.git("rm", "tests/ops/test_rotary.py")
+    repository.git("rm", "tests/ops/head/test_qk_norm_rope.py")
     assert repository.chosen() == {"tests/ops/test_moves.py": "changed"}
 
 

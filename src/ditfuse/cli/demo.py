@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ditfuse.cli.samples import Config, Sample
-from ditfuse.models.patcher import patch, report
+from ditfuse.patching.patcher import patch, report
 from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.samples.denoisers import Config, Sample
 
 _EXTRA = ("diffusers", "accelerate", "transformers", "tqdm")
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ditfuse.ops.activation import gelu, swiglu
+from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import tokens_to_heads, tril
-from ditfuse.ops.modulation import modulate, residual_modulate
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.reduction import plan_norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.rotary import apply_rope
+from ditfuse.ops.row.modulate import modulate, residual_modulate
 from ditfuse.runtime import choice, selfcheck
 from ditfuse.runtime.tally import counting
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ditfuse.cli import demo, doctor
-from ditfuse.cli.samples import SAMPLES
+from ditfuse.samples.denoisers import SAMPLES
 
 
 def _positive(text: str) -> int:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ditfuse.ops.checks import check_axes
+from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import strided_copy
-from ditfuse.ops.modulation import modulate, residual_modulate
 from ditfuse.ops.norm import Norm
-from ditfuse.ops.normalization import rms_norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.rotary import apply_rope
+from ditfuse.ops.row.modulate import modulate, residual_modulate
+from ditfuse.ops.row.plain_norms import rms_norm
 from ditfuse.runtime.call import Result
 from ditfuse.runtime.validation import check_out
 

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.addressing import load, locate, store
-from ditfuse.kernels.arithmetic import multiply
-from ditfuse.kernels.functions import activate
+from ditfuse.kernels.stages.activations import activate
+from ditfuse.kernels.stages.addressing import load, locate, store
+from ditfuse.kernels.stages.arithmetic import multiply
 
 
 @triton.jit

@@ -7,9 +7,9 @@ its tables once and uses them for every head of both tensors.
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.addressing import divide_index, load, store, within
-from ditfuse.kernels.arithmetic import add, fma, multiply
-from ditfuse.kernels.normalise import finish, statistics
+from ditfuse.kernels.stages.addressing import divide_index, load, store, within
+from ditfuse.kernels.stages.arithmetic import add, fma, multiply
+from ditfuse.kernels.stages.normalise import finish, statistics
 
 
 @triton.jit

@@ -8,7 +8,7 @@ read, and each output element is written once.
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.addressing import address, divide_index, load, locate, row_offset, store
+from ditfuse.kernels.stages.addressing import address, divide_index, load, locate, row_offset, store
 
 
 @triton.jit

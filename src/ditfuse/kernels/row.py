@@ -6,9 +6,9 @@ A stage whose operand is None is compiled out.
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.addressing import address, load, locate, row_offset, store
-from ditfuse.kernels.arithmetic import add, multiply
-from ditfuse.kernels.normalise import finish, statistics
+from ditfuse.kernels.stages.addressing import address, load, locate, row_offset, store
+from ditfuse.kernels.stages.arithmetic import add, multiply
+from ditfuse.kernels.stages.normalise import finish, statistics
 
 FP16_MAX = tl.constexpr(65504.0)
 

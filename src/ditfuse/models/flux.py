@@ -6,11 +6,11 @@ from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Tables, attend, flux_qkv, project_dense
-from ditfuse.models.glue import attention_beside_mlp, feed_forward, joined, per_sample
-from ditfuse.models.positions import rotary_tables
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.ops.modulation import gated_residual
+from ditfuse.models.parts.attention import Tables, attend, flux_qkv, project_dense
+from ditfuse.models.parts.blocks import attention_beside_mlp, feed_forward, joined, per_sample
+from ditfuse.models.parts.positions import rotary_tables
+from ditfuse.ops.row.modulate import gated_residual
+from ditfuse.patching.recipe import Family, Recipe
 
 
 @Recipe(stock, "FluxTransformerBlock", reviewed="a17b0c56")

@@ -6,15 +6,23 @@ from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Tables, attend, flux_qkv, project_out, qkv, real_rope, stream
-from ditfuse.models.forwards import untouched
-from ditfuse.models.glue import joined, modulated, per_sample, residual_modulated
-from ditfuse.models.positions import rotary_tables
-from ditfuse.models.recipe import Family, Recipe, as_stock, may_bypass
-from ditfuse.models.views import reused
+from ditfuse.models.parts.attention import (
+    Tables,
+    attend,
+    flux_qkv,
+    project_out,
+    qkv,
+    real_rope,
+    stream,
+)
+from ditfuse.models.parts.blocks import joined, modulated, per_sample, residual_modulated
+from ditfuse.models.parts.positions import rotary_tables
 from ditfuse.ops.activation import swiglu
 from ditfuse.ops.layout import strided_copy
-from ditfuse.ops.modulation import gated_residual
+from ditfuse.ops.row.modulate import gated_residual
+from ditfuse.patching.forwards import untouched
+from ditfuse.patching.recipe import Family, Recipe, as_stock, may_bypass
+from ditfuse.patching.views import reused
 
 
 def _triples(packed: Tensor, sets: int = 1) -> tuple[Tensor, ...]:

@@ -7,8 +7,8 @@ from diffusers.models.transformers import transformer_hunyuan_video as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Tables, attend, project_out, qkv, real_rope, stream
-from ditfuse.models.glue import (
+from ditfuse.models.parts.attention import Tables, attend, project_out, qkv, real_rope, stream
+from ditfuse.models.parts.blocks import (
     attention_beside_mlp,
     choice_index,
     feed_forward,
@@ -16,9 +16,9 @@ from ditfuse.models.glue import (
     modulated,
     per_sample,
 )
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.ops.modulation import gated_residual
-from ditfuse.ops.rotary import qk_norm_rope
+from ditfuse.ops.head.qk_norm_rope import qk_norm_rope
+from ditfuse.ops.row.modulate import gated_residual
+from ditfuse.patching.recipe import Family, Recipe
 
 
 def _first_frame_index(x: Tensor, tokens: int) -> Tensor:

@@ -8,12 +8,12 @@ from diffusers.models.transformers import transformer_ltx2 as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Tables, across_heads, attend, project_out
-from ditfuse.models.glue import Tabled, modulated, residual_modulated
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.ops.modulation import gated_residual, modulate
+from ditfuse.models.parts.attention import Tables, across_heads, attend, project_out
+from ditfuse.models.parts.blocks import Tabled, modulated, residual_modulated
+from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.rotary import apply_rope, qk_norm_rope
+from ditfuse.ops.row.modulate import gated_residual, modulate
+from ditfuse.patching.recipe import Family, Recipe
 
 
 def _tabled(table: Tensor, temb: Tensor) -> Tabled:

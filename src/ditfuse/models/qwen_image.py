@@ -8,12 +8,12 @@ from diffusers.models.transformers import transformer_qwenimage as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Tables, attend, project_dense, qkv, stream
-from ditfuse.models.forwards import untouched
-from ditfuse.models.glue import choice_index, feed_forward, modulated, per_sample
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.models.views import reused
+from ditfuse.models.parts.attention import Tables, attend, project_dense, qkv, stream
+from ditfuse.models.parts.blocks import choice_index, feed_forward, modulated, per_sample
 from ditfuse.ops.rope import Rope
+from ditfuse.patching.forwards import untouched
+from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.patching.views import reused
 
 
 @Recipe(

@@ -9,10 +9,10 @@ from diffusers.models import attention_processor
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import project_out, qkv, stream
-from ditfuse.models.glue import absorb, feed_forward, per_sample
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.ops.modulation import gated_residual, modulate
+from ditfuse.models.parts.attention import project_out, qkv, stream
+from ditfuse.models.parts.blocks import absorb, feed_forward, per_sample
+from ditfuse.ops.row.modulate import gated_residual, modulate
+from ditfuse.patching.recipe import Family, Recipe
 
 
 @Recipe(stock, "JointTransformerBlock", reviewed="8b184e95")

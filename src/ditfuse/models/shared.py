@@ -6,12 +6,12 @@ import torch
 from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
 
-from ditfuse.models.forwards import untouched
-from ditfuse.models.glue import is_idle, keeps_dtype, modulated, per_sample
-from ditfuse.models.recipe import Recipe, as_stock, may_bypass
+from ditfuse.models.parts.blocks import is_idle, keeps_dtype, modulated, per_sample
 from ditfuse.ops.activation import gelu
-from ditfuse.ops.modulation import modulate
 from ditfuse.ops.norm import Norm
+from ditfuse.ops.row.modulate import modulate
+from ditfuse.patching.forwards import untouched
+from ditfuse.patching.recipe import Recipe, as_stock, may_bypass
 
 
 def _norm_alone(module: nn.Module, x: Tensor, /) -> Tensor:

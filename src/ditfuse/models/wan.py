@@ -7,12 +7,12 @@ from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.attention import Stream, Tables, across_heads, attend, project_out, qkv
-from ditfuse.models.forwards import untouched
-from ditfuse.models.glue import Tabled, modulated, residual_modulated
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.ops.modulation import gated_residual
+from ditfuse.models.parts.attention import Stream, Tables, across_heads, attend, project_out, qkv
+from ditfuse.models.parts.blocks import Tabled, modulated, residual_modulated
 from ditfuse.ops.rope import Rope
+from ditfuse.ops.row.modulate import gated_residual
+from ditfuse.patching.forwards import untouched
+from ditfuse.patching.recipe import Family, Recipe
 
 _TEXT_TOKENS = 512  # Any context before these is the image's.
 

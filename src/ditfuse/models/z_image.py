@@ -7,13 +7,19 @@ from diffusers.models.transformers import transformer_z_image as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.attention import attend, project_out, qkv, stream
-from ditfuse.models.glue import absorb, choice_index, modulated, per_sample, residual_modulated
-from ditfuse.models.recipe import Family, Recipe
-from ditfuse.models.views import reused
+from ditfuse.models.parts.attention import attend, project_out, qkv, stream
+from ditfuse.models.parts.blocks import (
+    absorb,
+    choice_index,
+    modulated,
+    per_sample,
+    residual_modulated,
+)
 from ditfuse.ops.activation import swiglu
-from ditfuse.ops.modulation import gated_residual
 from ditfuse.ops.rope import Rope
+from ditfuse.ops.row.modulate import gated_residual
+from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.patching.views import reused
 
 
 @Recipe(stock, "ZImageTransformerBlock", restates=["select_per_token"], reviewed="5060ae5b")

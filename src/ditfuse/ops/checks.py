@@ -57,3 +57,9 @@ def float64_reason(fields: Iterable[object]) -> str | None:
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def check_integers(*values: object) -> None:
+    for value in values:
+        if not isinstance(value, (int, torch.SymInt)) and not hasattr(value, "__index__"):
+            raise TypeError(f"a position is {value!r}; expected an integer")

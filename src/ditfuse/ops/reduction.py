@@ -109,7 +109,7 @@ def reduction_tile(stage: NormStage, itemsize: int, crowded: bool = False) -> Ti
 
 def kernel_statistics(x: Tensor, stage: NormStage, numbers: tuple[float, float]) -> Tensor:
     """Mean and reciprocal deviation, side by side, of each row of a contiguous matrix."""
-    from ditfuse.kernels.normalise import statistics_kernel
+    from ditfuse.kernels.stages.normalise import statistics_kernel
 
     tile = reduction_tile(stage, x.element_size())
     out = x.new_empty((len(x), 2), dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""The ops of the head template: rotary embeddings, with or without a norm before them."""

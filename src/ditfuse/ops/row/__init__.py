@@ -1,0 +1,1 @@
+"""The ops of the row template: norms, modulation and gated residuals."""

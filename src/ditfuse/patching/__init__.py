@@ -1,0 +1,1 @@
+"""The patching mechanism: finding blocks, swapping forwards and guarding recipes."""

@@ -1,0 +1,1 @@
+"""Seeded models and inputs for the demo, the tests and the benchmarks."""

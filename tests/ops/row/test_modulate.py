@@ -1,0 +1,225 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ditfuse.ops.norm import Norm
+from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
+from ditfuse.runtime.choice import backend
+from tests.support import tensors
+from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
+from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
+
+C = 128
+LAYER = Norm("layer")
+
+
+def n(x):
+    return F.layer_norm(x, [C], eps=1e-6)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(), (1,), (C,), (2, 1, 1, C), (2, 3, 1, C), (2, 3, 4, C), (2, 3, 4, 1)],
+    ids=["scalar", "one", "channel", "sample", "frame", "token", "row"],
+)
+def test_parameters_broadcast(device, dtype, shape):
+    make = maker(device, dtype)
+    x, y, (gate, scale, shift) = make(2, 3, 4, C), make(2, 3, 4, C), make(3, *shape)
+    assert_agree(lambda: modulate(x, scale, shift), lambda: x * (1 + scale) + shift)
+    assert_agree(lambda: gated_residual(x, y, gate), lambda: x + gate * y)
+    assert_agree(
+        lambda: residual_modulate(x, y, gate, scale, shift, norm=LAYER),
+        lambda: (x + gate * y, n(x + gate * y) * (1 + scale) + shift),
+    )
+
+
+def test_parameters_from_chunk(device, dtype):
+    make = maker(device, dtype)
+    x, (shift, scale, gate, *_) = make(2, 5, C), make(2, 1, 6 * C).chunk(6, -1)
+    assert_agree(lambda: modulate(x, scale, shift, norm=LAYER), lambda: n(x) * (1 + scale) + shift)
+    assert_agree(lambda: gated_residual(x, x, gate), lambda: x + gate * x)
+
+
+def test_stages_can_be_left_out(device, dtype):
+    x, y, scale = maker(device, dtype)(3, 4, C)
+    assert_agree(lambda: modulate(x, scale), lambda: x * (1 + scale))
+    assert_agree(lambda: modulate(x, scale, plus_one=False), lambda: x * scale)
+    assert_agree(lambda: modulate(x, None, y), lambda: x + y)
+    assert_agree(lambda: gated_residual(x, y), lambda: x + y)
+    assert_agree(lambda: residual_modulate(x, y, None, None, norm=LAYER), lambda: (x + y, n(x + y)))
+
+
+def test_a_result_is_never_its_input(device):
+    x = torch.ones(2, C, device=device)
+    for run in (on_kernel, on_reference):
+        results = [x, run(lambda: modulate(x, None))]
+        results += run(lambda: residual_modulate(x, x, None, None, norm=None))
+        assert len({result.data_ptr() for result in results}) == 4
+
+
+def test_numbers_are_fp32_and_do_not_widen(device, dtype):
+    x = maker(device, dtype)(4, C)
+    assert_agree(lambda: modulate(x, 0.3, 0.7), lambda: ((x * 1.3).float() + 0.7).to(dtype))
+    assert_agree(lambda: gated_residual(x, x, 0.3), lambda: x + 0.3 * x)
+
+
+@pytest.mark.gpu
+def test_scalars_have_eagers_bits(dtype):
+    x, scalar = maker("cuda", dtype)(4, C), torch.tensor(0.3, device="cuda")
+    assert_agree(lambda: modulate(x, scalar, scalar), lambda: x * (1 + scalar) + scalar)
+    assert_agree(lambda: modulate(x, 0.3, 0.7), lambda: x * (1 + 0.3) + 0.7)
+
+
+def test_zeros_take_no_shortcut(device):
+    x, zero = torch.ones(2, C, device=device), torch.zeros((), device=device)
+    assert not on_kernel(lambda: modulate(x, zero, zero, plus_one=False)).any()
+
+
+def test_fp32_parameters_and_tables(device, dtype):
+    make = maker(device, dtype)
+    (x, y, gate, scale, shift), table = make(5, 2, 3, C), make(3, C, dtype=torch.float32)
+
+    def wan():
+        residual = (x.float() + y * (table[0] + gate.float())).to(dtype)
+        modulated = n(residual.float()) * (1 + (table[1] + scale.float())) + (
+            table[2] + shift.float()
+        )
+        return residual, modulated.to(dtype)
+
+    norm, tables = (
+        Norm("layer", rounding="fp32"),
+        dict(zip(("gate_table", "scale_table", "shift_table"), table)),
+    )
+    assert_agree(lambda: residual_modulate(x, y, gate, scale, shift, norm=norm, **tables), wan)
+
+
+def test_normalised_update(device, dtype):
+    make = maker(device, dtype)
+    x, y, gate, weight = make(16, C), make(16, C), make(C), make(C)
+    norm = Norm("rms", 1e-5, weight, rounding="before_weight")
+
+    def u(z):
+        return (z * torch.rsqrt(z.float().pow(2).mean(-1, keepdim=True) + 1e-5)).to(dtype) * weight
+
+    assert_agree(lambda: gated_residual(x, y, gate, update_norm=norm), lambda: x + gate * u(y))
+    assert_agree(
+        lambda: residual_modulate(x, y, gate, gate, norm=norm, update_norm=norm),
+        lambda: (x + gate * u(y), u(x + gate * u(y)) * (1 + gate)),
+    )
+
+
+@pytest.mark.parametrize("index_dtype", [torch.uint8, torch.int32, torch.int64])
+def test_index_picks_rows(device, dtype, index_dtype):
+    make = maker(device, dtype)
+    x, (gate, scale, shift) = make(2, 7, C), make(4, 3 * C).chunk(3, -1)
+    i = torch.randint(4, (2, 7), device=device)
+    assert_agree(
+        lambda: residual_modulate(x, x, gate, scale, shift, norm=LAYER, index=i.to(index_dtype)),
+        lambda: (x + gate[i] * x, n(x + gate[i] * x) * (1 + scale[i]) + shift[i]),
+    )
+
+
+@pytest.mark.parametrize("run", [on_kernel, on_reference])
+def test_index_out_of_range_gives_nan(device, run):
+    x, rows = torch.ones(6, C, device=device).half(), torch.ones(2, C, device=device).half()
+    index = torch.tensor([0, 2, -1, 1, 2**40, 2**32], device=device)
+    for result in run(
+        lambda: (modulate(x, rows, index=index), gated_residual(x, x, rows, index=index, clip=True))
+    ):
+        assert result.isnan().all(-1).tolist() == [False, True, True, False, True, True]
+        assert (result[[0, 3]] == 2).all()
+
+
+def test_fp16_clip(device):
+    x = torch.tensor([60000, -60000, torch.nan, 1], device=device).half()
+    update = torch.tensor([10000, -10000, 1, 1], device=device).half()
+    clipped = torch.tensor([65504, -65504, torch.nan, 2]).half()
+    assert_agree(lambda: gated_residual(x, update, clip=True), lambda: clipped)
+    assert on_kernel(lambda: gated_residual(x, update))[0] == torch.inf
+    assert on_kernel(lambda: gated_residual(x.float(), update, clip=True))[0] == 70000
+
+
+def test_in_place(device, dtype):
+    x, y, gate = maker(device, dtype)(3, 20, C)
+    expected = on_reference(lambda: residual_modulate(x, y, gate, gate, norm=LAYER))
+    on_kernel(lambda: residual_modulate(x, y, gate, gate, norm=LAYER, out=(x, y)))
+    assert_same_bits((x, y), expected)
+
+
+@given(st.data(), tensors.DTYPES, tensors.VALUES, tensors.LAYOUTS)
+def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
+    draw = data.draw
+    norm, update_norm = (draw(st.sampled_from([None, LAYER, Norm("rms")])) for _ in range(2))
+    reduces = norm or update_norm
+    width = draw(st.sampled_from([8, 72, 520] if reduces else [1, 7, 72, 1027]))
+    shape = (*draw(st.lists(st.integers(1, 3), max_size=4)), width)
+    layouts = tensors.ROW_LAYOUTS if reduces else tensors.LAYOUTS
+    x, update = (laid_out(values(shape, dtype, device, kind), draw(layouts)) for _ in range(2))
+
+    def parameter():
+        own = [
+            draw(st.sampled_from([1, size])) for size in shape[draw(st.integers(0, len(shape))) :]
+        ]
+        tensor = values(own, draw(st.sampled_from([dtype, torch.float32])), device)
+        return draw(st.sampled_from([laid_out(tensor, draw(tensors.LAYOUTS)), None, -0.25]))
+
+    parameters = parameter(), parameter(), parameter()
+    assert_fills_exactly(
+        lambda out: residual_modulate(
+            x, update, *parameters, norm=norm, update_norm=update_norm, out=out
+        ),
+        out_layout,
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda x, i: modulate(x, x[:, 0]),
+            ValueError,
+            r"scale has shape \[2, 8\]; .* \[2, 3, 8\]",
+        ),
+        (lambda x, i: modulate(x[0], x), ValueError, r"scale has shape \[2, 3, 8\]"),
+        (lambda x, i: modulate(x, x, x.int()), TypeError, "shift has dtype torch.int32"),
+        (lambda x, i: modulate(x, "1"), TypeError, "scale is a str; expected a tensor"),
+        (lambda x, i: modulate(x, x, norm=torch.nn.LayerNorm(8)), TypeError, "norm is a LayerNorm"),
+        (
+            lambda x, i: modulate(x, x[0], index=i.float()),
+            TypeError,
+            "index has dtype torch.float32",
+        ),
+        (
+            lambda x, i: modulate(x, x[0], index=i[0]),
+            ValueError,
+            r"index has shape \[3\]; .* \[2, 3\]",
+        ),
+        (
+            lambda x, i: modulate(x, x[0], x[0, :2], index=i),
+            ValueError,
+            r"shift has shape \[2, 8\]",
+        ),
+        (lambda x, i: modulate(x, x, index=i), ValueError, r"scale has shape \[2, 3, 8\]; .*N, C"),
+        (
+            lambda x, i: modulate(x, 1.0, index=i),
+            ValueError,
+            "index is given; expected a parameter",
+        ),
+        (lambda x, i: modulate(x, None, scale_table=x), ValueError, "scale_table is given"),
+        (lambda x, i: gated_residual(x, x[:, :2]), ValueError, r"update has shape \[2, 2, 8\]"),
+        (lambda x, i: gated_residual(x, None), TypeError, "update is a NoneType"),
+        (
+            lambda x, i: residual_modulate(x, x, x, x, norm=None, out=x),
+            TypeError,
+            "expected a pair",
+        ),
+    ],
+)
+@pytest.mark.parametrize("mode", ["triton", "torch"])
+def test_bad_input(device, mode, call, error, message):
+    with backend(mode), pytest.raises(error, match=message):
+        call(
+            torch.ones(2, 3, 8, device=device), torch.zeros(2, 3, dtype=torch.int64, device=device)
+        )
