@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks.support import presentation
+from benchmarks.support.op_case import OpCase
 from benchmarks.support.step_case import StepCase
 
 ROOT = Path(__file__).parent
@@ -26,7 +28,7 @@ def find_cases(paths: list[Path], pattern: str) -> list[tuple[Path, Any]]:
         f for path in paths for f in ([path] if path.is_file() else path.rglob("bench_*.py"))
     )
     found = []
-    for file in sorted(files, key=lambda file: file.parent.name != "ops"):
+    for file in sorted(files, key=lambda file: "ops" not in file.parts):
         name = ".".join(file.resolve().relative_to(ROOT.resolve().parent).with_suffix("").parts)
         cases = importlib.import_module(name).CASES
         found += [
@@ -53,8 +55,8 @@ def in_new_process(file: Path, name: str, contenders: str, **environment: str) -
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def first_calls(cases: list[tuple[Path, Any]]) -> dict[str, dict[str, float]]:
-    """Times first steps in new processes, and fills the compilers' caches for the main run."""
+def first_calls(cases: list[tuple[Path, Any]], timed: bool) -> dict[str, dict[str, float]]:
+    """Fills the compilers' caches for the main run, and times first steps in new processes."""
 
     def patched(file: Path, name: str) -> dict[str, float]:
         with tempfile.TemporaryDirectory() as cache:
@@ -62,9 +64,9 @@ def first_calls(cases: list[tuple[Path, Any]]) -> dict[str, dict[str, float]]:
         return {"first_cold_s": runs[0]["ditfuse"], "first_warm_s": runs[1]["ditfuse"]}
 
     steps = [(f, case.name) for f, case in cases if isinstance(case, StepCase) and case.compiled]
-    op_files = {(file, "") for file, case in cases if not isinstance(case, StepCase)}
+    op_files = {(file, "") for file, case in cases if isinstance(case, OpCase)}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        ours = list(pool.map(lambda job: patched(*job), steps))
+        ours = list(pool.map(lambda job: patched(*job), steps if timed else []))
         jobs = [*steps, *op_files]
         compiled = list(pool.map(lambda job: in_new_process(*job, "compile ditfuse"), jobs))
     return {
@@ -73,26 +75,27 @@ def first_calls(cases: list[tuple[Path, Any]]) -> dict[str, dict[str, float]]:
     }
 
 
-def measure(cases: list[tuple[Path, Any]], output: Path) -> dict[str, Any]:
+def measure(cases: list[tuple[Path, Any]], output: Path, brief: bool) -> dict[str, Any]:
     versions = {name: metadata.version(name) for name in ("torch", "triton", "diffusers")}
+    start = time.monotonic()
     found: dict[str, Any] = {}
     results = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": found}
 
     def progress(name: str) -> None:
-        print(name, file=sys.stderr, flush=True)
+        print(f"{time.monotonic() - start:4.0f} s  {name}", file=sys.stderr, flush=True)
         rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
         output.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n")
         torch.compiler.reset()
-        gc.collect()  # A patched module refers to itself, so only this frees its weights.
+        gc.collect()  # A compiled module refers to itself, so only this frees its weights.
         torch.cuda.empty_cache()
 
-    firsts = first_calls(cases)
+    firsts = first_calls(cases, timed=not brief)
     for _, case in cases:
         found[case.name] = case.run() | firsts.get(case.name, {})
         progress(case.name)
     # Profiles come last: once the profiler has run, every launch in the process is slower.
     for _, case in cases:
-        if isinstance(case, StepCase):
+        if isinstance(case, StepCase) and not brief:
             for name, profile in case.profiles().items():
                 found[case.name]["contenders"][name] |= profile
             progress(f"profile of {case.name}")
@@ -111,10 +114,14 @@ def main() -> None:
     parser.add_argument(
         "--publish", type=Path, metavar="JSON", help="run nothing; put these results in the docs"
     )
+    parser.add_argument("--brief", action="store_true", help="leave out profiles and first steps")
+    parser.add_argument(
+        "--newest", action="store_true", help="with --publish: they are of the newest PyTorch"
+    )
     parser.add_argument("--first-calls", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.publish:
-        presentation.publish(given.publish, ROOT.parent)
+        presentation.publish(given.publish, ROOT.parent, given.newest)
         return
     cases = find_cases(given.paths, given.k)
     if not cases or not torch.cuda.is_available():
@@ -124,7 +131,7 @@ def main() -> None:
         print(json.dumps([case.first_calls(given.first_calls.split()) for _, case in cases][-1]))
         return
     given.output.mkdir(parents=True, exist_ok=True)
-    results = measure(cases, given.output / "results.json")
+    results = measure(cases, given.output / "results.json", given.brief)
     text = "\n\n".join(presentation.tables(results).values())
     (given.output / "results.md").write_text(text + "\n")
     presentation.chart(results, given.output / "results.svg")

@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.models.contract", "tests.models.rig", "tests.support")
+pytest.register_assert_rewrite(
+    "tests.models.contract", "tests.models.never_worse", "tests.models.rig", "tests.support"
+)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -37,6 +38,47 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=["installed"] if HAS_GPU else ["older", "newer"])
+def release(request, monkeypatch):
+    """The PyTorch to match. Without a GPU, the kernels and the model take each known order."""
+    if not HAS_GPU:
+        from ditfuse.ops import orders
+        from tests.support import cuda_order
+
+        place = ["older", "newer"].index(request.param)
+        for name, table in (("merge", orders.MERGES), ("erf", orders.ERFS)):
+            monkeypatch.setitem(cuda_order.MODELLED, name, list(table)[place])
+            monkeypatch.setitem(orders._chosen, (torch.device("cpu"), name), list(table)[place])
+        _forget_routes(monkeypatch)
+
+
+@pytest.fixture
+def auto_has_kernels(monkeypatch):
+    """Nothing is checked yet, and "auto" takes the interpreter as it would a GPU."""
+    from ditfuse.runtime import choice, selfcheck
+
+    obstacle = choice.obstacle
+    monkeypatch.setattr(
+        choice, "obstacle", lambda device, mode: obstacle(device, mode.replace("auto", "triton"))
+    )
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    monkeypatch.setattr(selfcheck, "_tried", {})
+    if not HAS_GPU:
+        monkeypatch.setattr("ditfuse.ops.reduction._PROBE_ROWS", 32)
+        monkeypatch.setattr("ditfuse.runtime.trial.ELEMENTS", 2**13)
+        monkeypatch.setattr("ditfuse.runtime.trial.ROUNDS", 1)
+    _forget_routes(monkeypatch)
+
+
+def _forget_routes(monkeypatch):
+    from ditfuse.runtime.operator import Operator
+
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith("ditfuse.ops.") else ():
+            if isinstance(value, Operator):
+                monkeypatch.setattr(value, "routes", {})
+
+
 @pytest.fixture(autouse=True)
 def _clean_slate():
     torch.manual_seed(0)
@@ -47,5 +89,5 @@ def _clean_slate():
 def _large_tiles(request, monkeypatch):
     """The interpreter's time goes by programs. The ops' own tests use the real tiles."""
     if not HAS_GPU and request.path.parent.name in ("models", "patching", "released"):
-        for module in ("runtime.launch", "ops.reduction", "ops.head.call"):
+        for module in ("runtime.launch", "ops.reduction", "ops.head.plan"):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)

@@ -1,6 +1,6 @@
 import dataclasses
 
-from benchmarks.support.step_case import StepCase
+from benchmarks.support.step_case import HOST_BOUND_ROUNDS, StepCase
 from ditfuse.models.flux2 import FAMILY
 from ditfuse.samples.denoisers import SAMPLES
 
@@ -8,6 +8,9 @@ KLEIN = SAMPLES["flux2"]
 CASES = [
     StepCase("FLUX.2 klein 4B, 1024²", FAMILY, KLEIN),
     StepCase(
-        "FLUX.2 klein 4B, 512²", FAMILY, dataclasses.replace(KLEIN, grid=(1, 32, 32)), rounds=15
+        "FLUX.2 klein 4B, 512²",
+        FAMILY,
+        dataclasses.replace(KLEIN, grid=(1, 32, 32)),
+        rounds=HOST_BOUND_ROUNDS,
     ),
 ]

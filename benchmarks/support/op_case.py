@@ -3,15 +3,21 @@
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
+from ditfuse.ops.head import call as head
+from ditfuse.ops.row import call as row
+from ditfuse.runtime import selfcheck
+from ditfuse.runtime.operator import Operator
+from ditfuse.runtime.tally import counting
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -99,7 +105,29 @@ class OpCase:
         host = timing.host_times(timed)
         for name, contender in record["contenders"].items():
             contender["host_us"] = host[name]
-        return record | {"add_host_us": host["add"]}
+        record["add_host_us"] = host["add"]
+        with _pytorch_doing_the_norms(), counting() as tally:
+            timed["ditfuse"]()
+            if tally.reasons:
+                pair = {name: timed[name] for name in ("ditfuse", "eager")}
+                record["host_us_with_pytorchs_norm"] = timing.host_times(pair)
+        return record
+
+
+@contextlib.contextmanager
+def _pytorch_doing_the_norms() -> Iterator[None]:
+    """As where the self-check finds an order that it does not know."""
+    with contextlib.ExitStack() as stack:
+        for module in (row, head):
+            for operator in vars(module).values():
+                if isinstance(operator, Operator):
+                    stack.enter_context(mock.patch.object(operator, "routes", {}))
+        stack.enter_context(
+            mock.patch.object(
+                selfcheck, "first_doubt", lambda doubts, _: doubts and "another order"
+            )
+        )
+        yield
 
 
 def _bind(peer: Peer, *inputs: Tensor) -> timing.Thunk:

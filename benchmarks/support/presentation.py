@@ -29,7 +29,7 @@ def _share(case: dict[str, Any]) -> float:
 
 
 def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
-    device, host = [], []
+    device, host, norms = [], [], []
     for name, case in ops.items():
         others = dict(case["contenders"])
         ours, eager, compiled = (others.pop(key) for key in ("ditfuse", "eager", "compile"))
@@ -51,6 +51,9 @@ def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
         host.append(
             [name, *(f"{c['host_us']:.1f}" for c in (ours, eager, compiled)), f"{ratio:.1f}"]
         )
+        if pair := case.get("host_us_with_pytorchs_norm"):
+            ratio = pair["ditfuse"] / pair["eager"]
+            norms.append([name, f"{pair['ditfuse']:.1f}", f"{pair['eager']:.1f}", f"{ratio:.2f}"])
     shares = [_share(case) for case in ops.values()]
     summary = (
         f"Share of the copy's speed: geometric mean {statistics.geometric_mean(shares):.1%}, "
@@ -70,16 +73,19 @@ def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
     return {
         "ops": f"{_table(header, device)}\n\n{summary}",
         "host": _table(["Op", "ditfuse", "Eager", "compile", "ditfuse ÷ `torch.add`"], host),
+        "norms": _table(["Op", "ditfuse", "Eager", "Ratio"], norms),
     }
 
 
 def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     times, splits, memory, firsts = [], [], [], []
+    profiled = all("glue_ms" in case["contenders"]["stock"] for case in steps.values())
+    compared = {"step_ms": "Time ÷ compile's"} | (
+        {"glue_ms": "Glue ÷ compile's"} if profiled else {}
+    )
     for name, case in steps.items():
         stock, compiled, ours = (case["contenders"].get(key) for key in _STEP_CONTENDERS)
-        against = [
-            f"{ours[key] / compiled[key]:.2f}" if compiled else "" for key in ("step_ms", "glue_ms")
-        ]
+        against = [f"{ours[key] / compiled[key]:.2f}" if compiled else "" for key in compared]
         times.append(
             [
                 name,
@@ -91,6 +97,8 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
                 sum(case["fallbacks"].values()),
             ]
         )
+        if not profiled:
+            continue
         parts = "{matmul_ms:.1f} + {attention_ms:.1f} + {glue_ms:.1f} ({launches})"
         splits.append([name, *(parts.format(**c) if c else "" for c in (stock, compiled, ours))])
         weights, peaks = case["weight_bytes"], (stock["peak_bytes"], ours["peak_bytes"])
@@ -116,7 +124,7 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     three = ["Stock", "compile", "ditfuse"]
     return {
         "steps": _table(
-            ["Model", *three, "Speed-up", "Time ÷ compile's", "Glue ÷ compile's", "Fallbacks"],
+            ["Model", *three, "Speed-up", *compared.values(), "Fallbacks"],
             times,
         ),
         "split": _table(["Model", *three], splits),
@@ -127,11 +135,21 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _idle_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        stock, ours = case["step_ms"]["stock"], case["step_ms"]["ditfuse"]
+        rows.append([name, f"{stock:.2f}", f"{ours:.2f}", f"{ours / stock:.3f}"])
+    return _table(["Step", "Stock", "Patched", "Ratio"], rows)
+
+
 def tables(results: Results) -> dict[str, str]:
     """Markdown by section name."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     ops, steps = _cases(results, "op"), _cases(results, "step")
     found = {"machine": f"Measured in one run on an {results['device']}, with {versions}."}
+    if idle := _cases(results, "idle"):
+        found["idle"] = _idle_table(idle)
     return found | (_step_tables(steps) if steps else {}) | (_op_tables(ops) if ops else {})
 
 
@@ -184,9 +202,14 @@ def filled(text: str, sections: dict[str, str]) -> str:
     )
 
 
-def publish(source: Path, repository: Path) -> None:
+# Each page, with the results that fill it.
+PAGES = {"benchmarks.md": "benchmarks.json", "benchmarks-newest.md": "benchmarks-newest.json"}
+
+
+def publish(source: Path, repository: Path, newest: bool) -> None:
     text, docs = source.read_text(), repository / "docs"
-    page = docs / "benchmarks.md"
+    page, stored = (docs / name for name in list(PAGES.items())[newest])
     page.write_text(filled(page.read_text(), tables(json.loads(text))))
-    chart(json.loads(text), docs / "benchmarks.svg")
-    (docs / "benchmarks.json").write_text(text)
+    stored.write_text(text)
+    if not newest:
+        chart(json.loads(text), docs / "benchmarks.svg")

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
 from ditfuse.patching.patcher import patch, report
-from ditfuse.patching.recipe import Family
+from ditfuse.patching.search import Family
 from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.samples.denoisers import Sample
 

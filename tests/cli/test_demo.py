@@ -27,7 +27,7 @@ def test_says_what_ran(capsys):
 
 
 def test_a_difference_is_said_and_fails(capsys, monkeypatch):
-    monkeypatch.setattr(flux2, "gated_residual", lambda x, *others, **options: x)
+    monkeypatch.setattr(flux2, "gated", lambda x, *others, **options: x)
     assert main(["demo", "--steps", "1"]) == 1
     assert "final latents identical: NO" in capsys.readouterr().out
 
@@ -85,7 +85,7 @@ def test_a_stock_run_that_fails_gets_one_line(tmp_path, monkeypatch, capsys, err
 
 def test_an_error_in_the_patched_run_is_not_blamed_on_the_user(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_load", lambda source: tiny_pipeline())
-    monkeypatch.setattr(flux2, "gated_residual", Mock(side_effect=ValueError("ours")))
+    monkeypatch.setattr(flux2, "gated", Mock(side_effect=ValueError("ours")))
     options = ["--prompt", "x", "--steps", "1", "--size", "16", "--output", str(tmp_path)]
     with pytest.raises(ValueError, match="ours"):
         main(["demo", "--model", "tiny", *options])

@@ -12,7 +12,12 @@ _NORM = (
     "x weight bias residual x1 weight1 bias1 eps dropout_p rowscale prenorm residual_in_fp32 "
     "zero_centered_weight"
 )
-PARAMETERS = {  # As in SGLang 0.5.9.
+_SELECT = "weight bias scale0 shift0 gate0 scale1 shift1 gate1 index eps"
+PARAMETERS = {  # As in SGLang 0.5.9, and the first two as in 1.0.1.
+    "fuse_layernorm_scale_shift_gate_select01_kernel": f"x {_SELECT}",
+    "fuse_residual_layernorm_scale_shift_gate_select01_kernel": (
+        f"x residual residual_gate {_SELECT}"
+    ),
     "fuse_scale_shift_kernel": "x scale shift scale_constant block_l block_c",
     "fuse_scale_shift_gate_select01_kernel": (
         "x scale0 shift0 gate0 scale1 shift1 gate1 index block_l block_c"
@@ -142,11 +147,12 @@ def test_residual_out_without_a_residual(make):
     assert_same_bits(buffer, x.float())
 
 
-def test_prenorm_returns_the_sum_even_in_place(make):
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.view_as(x)], ids=["itself", "a view"])
+def test_prenorm_returns_the_sum_even_in_place(make, alias):
     x = make(3, 64)
-    before = x.clone()
+    expected = on_kernel(lambda: sglang.layer_norm_fn(x, None, None)), x.clone()
     assert_same_bits(
-        on_kernel(lambda: sglang.rms_norm_fn(x, None, None, prenorm=True, out=x))[1], before
+        on_kernel(lambda: sglang.layer_norm_fn(x, None, None, prenorm=True, out=alias(x))), expected
     )
 
 
@@ -181,6 +187,7 @@ def test_dropout(make):
             lambda x: sglang.fuse_scale_shift_gate_select01_kernel(x, *[x[0]] * 6, x[..., 0]),
             "scale0 has shape",
         ),
+        (lambda x: sglang.apply_rotary_embedding(x[None], x[0, :0], x[0, :0]), "0 tokens"),
         (lambda x: sglang.layer_norm_fn(x, None, None, x[0]), "residual has shape"),
         (lambda x: sglang.layer_norm_fn(x, None, None, dropout_p=1), "dropout_p is 1"),
     ],
@@ -188,3 +195,33 @@ def test_dropout(make):
 def test_bad_input(make, call, message):
     with pytest.raises(ValueError, match=message):
         call(make(2, 6, 8))
+
+
+def test_layernorm_select01_and_its_residual_twin(make):
+    (x, residual, residual_gate), (w, b) = make(3, 2, 6, 64), make(2, 64)
+    sets, index = make(2, 3, 2, 64), (make(2, 6) > 0).int()
+    scale, shift, gate = torch.where(
+        index[..., None] != 0, sets[1, :, :, None], sets[0, :, :, None]
+    )
+    total, rest = residual + residual_gate * x, (*sets[0], *sets[1], index, 1e-3)
+    assert_agree(
+        lambda: sglang.fuse_layernorm_scale_shift_gate_select01_kernel(x, w, b, *rest),
+        lambda: (F.layer_norm(x, [64], w, b, 1e-3) * (1 + scale) + shift, gate),
+    )
+    assert_agree(
+        lambda: sglang.fuse_residual_layernorm_scale_shift_gate_select01_kernel(
+            x, residual, residual_gate, None, None, *rest
+        ),
+        lambda: (F.layer_norm(total, [64], eps=1e-3) * (1 + scale) + shift, total, gate),
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("shape", [(9, 32), (5, 1, 32), (9, 1, 32), (9, 1, 64)])
+def test_rotary_tables_that_are_longer_or_have_a_head_axis(make, batch, shape):
+    x, (cos, sin) = make(batch, 5, 3, 64), make(2, *shape, dtype=torch.float32)
+    plain = [table.flatten(1)[:5, :32] for table in (cos, sin)]
+    assert_same_bits(
+        on_kernel(lambda: sglang.apply_rotary_embedding(x, cos, sin)),
+        on_kernel(lambda: sglang.apply_rotary_embedding(x, *plain)),
+    )

@@ -58,10 +58,11 @@ def test_the_reference_names_every_public_name():
     assert [name for name in ditfuse.__all__ if f"{name}(" not in text] == []
 
 
-def test_the_benchmark_tables_come_from_the_stored_results():
-    text, results = ((ROOT / "docs" / f"benchmarks.{end}").read_text() for end in ("md", "json"))
-    sections = presentation.tables(json.loads(results))
-    assert [name for name, table in sections.items() if table not in text] == []
+@pytest.mark.parametrize(("page", "stored"), presentation.PAGES.items())
+def test_the_benchmark_tables_come_from_the_stored_results(page, stored):
+    text, results = ((ROOT / "docs" / name).read_text() for name in (page, stored))
+    assert "<!-- steps -->" in text
+    assert presentation.filled(text, presentation.tables(json.loads(results))) == text
 
 
 def test_the_block_example(capsys):

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import torch
 
@@ -36,7 +37,30 @@ def calls():
         "k_kind": "rms",
         "k_rounding": "before_weight",
     }
+    wide, wide_x, half_table = (
+        t(2, 1, 4096, dtype=torch.float32),
+        t(2, 16, 4096),
+        table[:, :64].clone(),
+    )
+    wan = {"scale_table": wide[0], "shift_table": wide[0], "kind": "layer", "rounding": "fp32"}
     return {
+        "fp32 gate": RowCall(x, x, p.float(), modulated=False),
+        "fp32 modulation": RowCall(wide_x, wide_x, wide, wide, wide, **wan),
+        "fp32 norms": RowCall(
+            wide_x,
+            wide_x,
+            wide,
+            wide,
+            wide,
+            kind="rms",
+            rounding="before_weight",
+            update_kind="layer",
+            update_rounding="fp32",
+        ),
+        "fp32 rotation": HeadCall(
+            q, q, half_table, half_table, pairing="adjacent", rounding="products", v=q
+        ),
+        "erf": ActivationCall(x.float(), x.float(), "gelu_erf"),
         "row": RowCall(x, x, p, p, p, kind="layer", rounding="output"),
         "widest row": RowCall(t(16, WIDEST), kind="rms", rounding="output"),
         "head": HeadCall(
@@ -50,14 +74,27 @@ def calls():
     }
 
 
+def contracted(ptx, sass):
+    """The fp32 multiply-adds in the machine code beyond those that the PTX asks for."""
+    if "div.rn.f32" in ptx:  # A division becomes multiply-adds too, so such a kernel cannot tell.
+        return 0
+    asked = sum(2 if packed else 1 for packed in re.findall(r"\bfma\.rn\.(?:ftz\.)?f32(x2)?", ptx))
+    found = sum(2 if packed else 1 for packed in re.findall(r"\bFFMA(2)?\b", sass))
+    return max(found - asked, 0)
+
+
 def cuda_facts(kernel):
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
-        usage = subprocess.check_output(
-            [knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True
+        tools = Path(knobs.nvidia.cuobjdump.path).parent  # cuobjdump looks for nvdisasm on PATH.
+        usage, sass = (
+            subprocess.check_output(
+                [tools / "cuobjdump", flag, binary.name], text=True, env={"PATH": str(tools)}
+            )
+            for flag in ("-res-usage", "-sass")
         )
     ptx = kernel.asm["ptx"]
     # Before sm_90 a lone bf16 product or sum is an fma too, with -0 or 1 as an operand.
@@ -69,7 +106,8 @@ def cuda_facts(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[248]\.b(32|64)", ptx)),
         "fused": sum(not neutral & set(operands) for operands in fmas)
-        + len(re.findall(r"(mul|add)\.bf16", ptx)),
+        + len(re.findall(r"(mul|add)\.bf16", ptx))
+        + contracted(ptx, sass),
     }
 
 
@@ -85,6 +123,7 @@ def hip_facts(kernel):
 def main(name):
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.language import target_info
 
     from ditfuse.runtime import compiler
 
@@ -93,6 +132,8 @@ def main(name):
         if name.startswith("gfx")
         else GPUTarget("cuda", int(name[3:]), 32)
     )
+    target_info.current_target = lambda: target  # Kernels ask for it, and there is no driver.
+    target_info.current_target.__triton_builtin__ = True
     inspect = hip_facts if target.backend == "hip" else cuda_facts
     facts, variants = {}, {}
     for label, call in calls().items():
@@ -107,6 +148,11 @@ def main(name):
             source, target, options | {"enable_fp_fusion": True}
         )
         facts["with fusion on"] = inspect(compiler.build(*variants["row"], target))
+    if name == "sm_120" and triton.__version__.startswith("3.6."):
+        target_info.current_target = lambda: None  # As if the kernels did nothing about it.
+        target_info.current_target.__triton_builtin__ = True
+        with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+            facts["with fusion on"] = inspect(compiler.build(*variants["fp32 gate"], target))
     print(json.dumps(facts))
 
 

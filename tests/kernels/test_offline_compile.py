@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import triton
 
 from tests.kernels import offline
 
@@ -16,7 +17,8 @@ def test_every_template_compiles_cleanly(target):
     )
     assert result.returncode == 0, result.stderr
     facts = json.loads(result.stdout)
-    if target == "sm_90":  # Shows that the search for fused instructions can find one.
+    # These show that the search for fused instructions can find one, in PTX and in machine code.
+    if target == "sm_90" or (target == "sm_120" and triton.__version__.startswith("3.6.")):
         assert facts.pop("with fusion on")["fused"] > 0
     assert facts.keys() == offline.calls().keys()
     for label, found in facts.items():

@@ -16,23 +16,18 @@ from diffusers.models import attention_dispatch
 from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ditfuse.cli.demo import on_random_weights
 from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.search import FAMILIES
 from ditfuse.runtime.choice import backend
+from tests.models.never_worse import NeverWorseContract
 from tests.models.ranks import run_on_two_ranks
-from tests.models.rig import Rig, on_kernels, tensors_of
+from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
 
 either_order = pytest.mark.parametrize("order", ["before", "after"])
-
-
-def attentions(model):
-    return [
-        m
-        for name, m in model.named_modules()
-        if hasattr(m, "processor") and "refiner_blocks" not in name
-    ]
 
 
 def block_linears(model):
@@ -54,19 +49,30 @@ def forbidding_syncs():
         torch.cuda.set_sync_debug_mode("default")
 
 
-class FamilyContract:
+class FamilyContract(NeverWorseContract):
     family = None
     sample = None
     fuses_whole_model = True  # Whether stock's `fuse_qkv_projections` works.
+    left_by_fusing = ()  # The fallbacks that it causes.
     capturable = True  # Whether stock's step can be captured in a CUDA graph.
 
     @pytest.fixture
     def rig(self, device):
         return Rig(self.sample.small(), device)
 
+    @property
+    def blocks(self):
+        return [recipe for recipe in self.family.blocks if "Block" in recipe.stock_class.__name__]
+
     def test_recipes_know_the_installed_code(self):
-        recipes = [*self.family.blocks, *self.family.parts]
-        assert [recipe.stock_class for recipe in recipes if recipe.outdated()] == []
+        assert [recipe.stock_class for recipe in self.family.recipes if recipe.outdated()] == []
+
+    def test_the_search_names_the_model_and_each_block(self):
+        names = (
+            self.family.model.__name__,
+            *(recipe.stock_class.__name__ for recipe in self.blocks),
+        )
+        assert names in FAMILIES.values()
 
     def test_same_bits_and_no_fallback(self, device, dtype):
         Rig(self.sample.small(), device, dtype).assert_all_fused()
@@ -141,6 +147,9 @@ class FamilyContract:
 
         rig.enable(fuse, order)
         rig.assert_same()
+        assert [reason.partition(", ")[0] for reason in report(rig.twin).reasons] == [
+            *self.left_by_fusing
+        ]
 
     @either_order
     def test_attention_backend(self, rig, order, monkeypatch):
@@ -258,22 +267,27 @@ class FamilyContract:
         assert "its processor is a Halving" in reason
 
     @either_order
+    @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
     def test_a_training_step_with_checkpointing(self, rig, order):
         rig.enable(lambda model: model.train().enable_gradient_checkpointing(), order)
         for model in (rig.stock, rig.twin):
-            with torch.nn.attention.sdpa_kernel(
-                torch.nn.attention.SDPBackend.MATH
-            ):  # Deterministic.
+            # Only this kernel's backward pass is deterministic.
+            with on_kernels(gradients=True), sdpa_kernel(SDPBackend.MATH):
                 sum(y.float().square().mean() for y in tensors_of(model(**rig.inputs))).backward()
             torch.optim.SGD(model.parameters(), lr=0.01).step()
         assert_same_bits(
             *([p.grad for p in m.parameters() if p.grad is not None] for m in (rig.twin, rig.stock))
         )
-        assert all("gradients are needed" in reason for reason in report(rig.twin).reasons)
+        assert {r.partition(": ")[2] for r in report(rig.twin).reasons} == {"gradients are needed"}
         rig.assert_same()
 
+    @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
     def test_autocast_runs_as_stock(self, rig):
-        with torch.no_grad(), torch.autocast(rig.device, torch.bfloat16):
+        with (
+            on_kernels(gradients=True),
+            torch.no_grad(),
+            torch.autocast(rig.device, torch.bfloat16),
+        ):
             assert_same_bits(patch(rig.twin)(**rig.inputs), rig.stock(**rig.inputs))
         assert any("autocast" in reason for reason in report(rig.twin).reasons)
 
@@ -287,8 +301,7 @@ class FamilyContract:
             )
             if order == "after":
                 patch(rig.twin)
-            names = [recipe.stock_class.__name__ for recipe in self.family.blocks]
-            rig.twin._repeated_blocks = [name for name in names if "Block" in name]
+            rig.twin._repeated_blocks = [recipe.stock_class.__name__ for recipe in self.blocks]
             rig.twin.compile_repeated_blocks(
                 fullgraph=True, backend="inductor" if rig.device == "cuda" else "eager"
             )

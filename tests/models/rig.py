@@ -16,10 +16,21 @@ def tensors_of(output):
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
 
 
+def attentions(model):
+    return [
+        m
+        for name, m in model.named_modules()
+        if hasattr(m, "processor") and "refiner_blocks" not in name
+    ]
+
+
 @contextlib.contextmanager
-def on_kernels():
+def on_kernels(gradients=False):
     """A GPU takes them as a user's does, after the self-check. The interpreter has to be asked."""
-    with torch.no_grad(), as_on_gpu(), backend("auto" if torch.cuda.is_available() else "triton"):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(backend("auto" if torch.cuda.is_available() else "triton"))
+        if not gradients:  # The model of CUDA's arithmetic has none.
+            stack.enter_context(torch.no_grad()), stack.enter_context(as_on_gpu())
         yield
 
 

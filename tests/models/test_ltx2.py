@@ -20,6 +20,25 @@ class TestLTX2(FamilyContract, ContextParallelContract):
     # Stock can split neither the text mask nor the attention between audio and video.
     parallel_inputs = MappingProxyType({"encoder_attention_mask": None, "isolate_modalities": True})
 
+    variants = ({}, {"rope_type": "interleaved"}, LATER_MODELS)
+
+    def with_heads(self, sample, choose):
+        return self.with_both_heads(sample, choose([1, 2, 3]), choose([1, 2]))
+
+    def with_both_heads(self, sample, video, audio):
+        return sample.with_config(
+            num_attention_heads=video,
+            cross_attention_dim=128 * video,
+            audio_num_attention_heads=audio,
+            audio_cross_attention_dim=64 * audio,
+        )
+
+    def test_one_video_head_beside_two_audio_heads(self, device):
+        Rig(self.with_both_heads(self.sample.small(), 1, 2), device).assert_all_fused()
+
+    def test_one_timestep_for_two_samples_stays_fused(self):
+        pytest.skip("stock needs a timestep for each sample")
+
     def test_interleaved_pairs_and_a_timestep_for_each_token(self, device):
         rig = Rig(self.sample.small().with_config(rope_type="interleaved"), device)
         timesteps = {

@@ -12,12 +12,17 @@ from tests.models.rig import Rig
 
 class TestQwenImage(FamilyContract, ContextParallelContract):
     family, sample = qwen_image.FAMILY, SAMPLES["qwen-image"]
+    variants = ({}, {"zero_cond_t": True})
 
     def editing(self, sample):
         return dataclasses.replace(sample.with_config(zero_cond_t=True), grid=(2, *sample.grid[1:]))
 
     def test_editing_picks_parameters_per_token(self, device, dtype):
         Rig(self.editing(self.sample.small()), device, dtype).assert_all_fused()
+
+    def test_editing_with_one_timestep_for_two_latents(self, device):
+        rig = Rig(self.editing(self.sample.small()), device)
+        rig.assert_all_fused(timestep=rig.inputs["timestep"][:1])
 
     def test_controlnet_residuals_and_a_mask(self, rig):
         mask = torch.arange(8, device=rig.device) < torch.tensor([[5], [8]], device=rig.device)

@@ -9,6 +9,12 @@ from tests.models.rig import Rig
 
 class TestSD3(FamilyContract):
     family, sample = sd3.FAMILY, SAMPLES["sd3"]
+    left_by_fusing = ("Attention: its processor is a FusedJointAttnProcessor2_0",)
+    variants = ({}, {"dual_attention_layers": (0,)}, {"qk_norm": None})
+
+    def with_heads(self, sample, choose):
+        heads = choose([1, 2, 3])
+        return sample.with_config(num_attention_heads=heads, caption_projection_dim=64 * heads)
 
     def cacheable_rig(self, device):
         """Stock's cache fails on the last block, which returns no text."""

@@ -28,6 +28,7 @@ def per_token(rig):
 
 class TestWan(FamilyContract, ContextParallelContract):
     family, sample = wan.FAMILY, SAMPLES["wan"]
+    variants = ({}, {"cross_attn_norm": False})
 
     def test_a_timestep_for_each_token(self, rig):
         rig.assert_all_fused(**per_token(rig))

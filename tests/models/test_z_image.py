@@ -9,6 +9,10 @@ class TestZImage(FamilyContract):
     family, sample = z_image.FAMILY, SAMPLES["z-image"]
     capturable = fuses_whole_model = False
 
+    def with_heads(self, sample, choose):
+        heads = choose([1, 2, 3])
+        return sample.with_config(n_heads=heads, n_kv_heads=heads, dim=128 * heads)
+
     def cacheable_rig(self, device):
         pytest.skip("stock's FirstBlockCache does not work on this family")
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ditfuse.ops.activation import geglu, gelu, swiglu
+from ditfuse.ops.activation import GELU, ActivationCall, geglu, gelu, swiglu
 from ditfuse.runtime.choice import backend
 from tests.support import tensors
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
@@ -38,6 +38,7 @@ def test_gated_on_every_value(device, dtype, function):
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.usefixtures("release")
 def test_gelu_on_every_value(device, dtype, approximate):
     x = every_value(dtype, device)
     assert_agree(
@@ -46,6 +47,7 @@ def test_gelu_on_every_value(device, dtype, approximate):
 
 
 @pytest.mark.parametrize("function", GATED)
+@pytest.mark.usefixtures("release")
 def test_the_formulas_are_the_true_functions(device, function):
     """The model of CUDA's arithmetic shares the kernel's coefficients, so float64 checks them."""
     (op, eager), x = GATED[function], torch.linspace(-12, 12, 8192, device=device)
@@ -96,6 +98,11 @@ def test_no_axes(device):
         ),
         (lambda x: gelu(x.int()), TypeError, "x has dtype torch.int32"),
         (lambda x: gelu(x, approximate="fast"), ValueError, "approximate is 'fast'"),
+        (
+            lambda x: GELU(ActivationCall(x, None, "relu"), (None,)),
+            ValueError,
+            "function is 'relu'",
+        ),
         (lambda x: swiglu(x, out=x[:, 2:6]), ValueError, "out overlaps gate"),
     ],
 )
@@ -103,3 +110,10 @@ def test_no_axes(device):
 def test_bad_input(device, mode, call, error, message):
     with backend(mode), pytest.raises(error, match=message):
         call(torch.ones(2, 8, device=device))
+
+
+def test_out_between_the_inputs_columns(device):
+    memory = torch.randn(1, 65536, 16, device=device)
+    x, out = memory[:, ::2, :8], memory[:, :32768, 8:]
+    assert gelu(x, out=out) is out
+    assert_same_bits(out, gelu(x))

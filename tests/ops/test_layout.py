@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
 from ditfuse.runtime.choice import backend
 from tests.support import tensors
-from tests.support.bits import assert_agree, assert_same_bits, on_kernel
+from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
 from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 EVERY_DTYPE = [
@@ -183,3 +183,34 @@ def test_errors_are_of_torchs_type(device, mode, call):
 def test_bad_input(device, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(2, 8, device=device))
+
+
+@pytest.mark.parametrize("run", [on_kernel, on_reference])
+def test_positions_that_are_tensors_and_then_change(device, run):
+    x, src = torch.zeros(6, device=device), torch.ones(2, device=device)
+    start, end, diagonal = torch.tensor(0), torch.tensor(2), torch.tensor(0)
+
+    def results():
+        return slice_scatter(x, src, np.int64(0), start, end).tolist(), tril(
+            src.expand(2, 2), diagonal
+        ).sum()
+
+    assert run(results) == ([1, 1, 0, 0, 0, 0], 3)
+    start.add_(3), end.add_(3), diagonal.add_(1)
+    assert run(results) == ([0, 0, 0, 1, 1, 0], 4)
+
+
+@pytest.mark.parametrize("rare", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16], ids=str)
+def test_both_paths_take_dtypes_that_torchs_tril_lacks(device, rare):
+    x = torch.arange(12.0).view(3, 4)
+    on_device, expected = x.to(rare).to(device), x.tril().to(rare)
+    assert_agree(lambda: tril(on_device), lambda: expected.to(device))
+    assert_agree(lambda: slice_scatter(on_device, on_device[:1], 0, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized tensor")
+@pytest.mark.usefixtures("auto_has_kernels")
+def test_a_quantised_tensor_is_copied_with_its_scale(device):
+    values = torch.arange(8.0, device=device)
+    src, out = (torch.quantize_per_tensor(values, scale, 0, torch.qint8) for scale in (0.5, 2.0))
+    assert strided_copy(src, out).dequantize().tolist() == values.tolist()

@@ -1,18 +1,25 @@
+import copy
 import functools
 import inspect
+import subprocess
+import sys
 import warnings
 
+import diffusers
 import pytest
 import torch
 from diffusers.hooks import HookRegistry, ModelHook
 
 from ditfuse.models import flux2
-from ditfuse.patching.fingerprint import fingerprint
-from ditfuse.patching.patcher import FAMILIES, patch, report, unpatch
-from ditfuse.runtime.tally import counting, current_tally
+from ditfuse.patching.fingerprint import UNREADABLE, fingerprint, watch
+from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.search import FAMILIES
+from ditfuse.runtime.choice import must_be_exact
+from ditfuse.runtime.tally import counting
 from ditfuse.samples.denoisers import SAMPLES
-from tests.models.rig import Rig
+from tests.models.rig import Rig, on_kernels
 from tests.support.bits import assert_same_bits
+from tests.support.pipeline import tiny_pipeline
 
 SingleBlock = flux2.stock.Flux2SingleTransformerBlock
 
@@ -25,7 +32,7 @@ def rig(device):
 @pytest.mark.parametrize("function", [patch, unpatch, report])
 @pytest.mark.parametrize("target", [torch.nn.Linear(2, 2), "flux"])
 def test_an_unknown_model_raises_and_lists_the_known_ones(function, target):
-    with pytest.raises(TypeError, match=", ".join(FAMILIES)):
+    with pytest.raises(TypeError, match=", ".join(names[0] for names in FAMILIES.values())):
         function(target)
 
 
@@ -34,20 +41,20 @@ def test_twice_is_harmless_and_keeps_the_signatures(rig):
     block = patch(rig.twin).transformer_blocks[0]
     forward = block.forward
     assert "Nothing has run yet" in str(report(rig.twin))
-    assert patch(rig.twin) is rig.twin and block.forward is forward
+    assert patch(rig.twin) is rig.twin and block.forward == forward
     assert (
         list(inspect.signature(forward).parameters)
         == list(inspect.signature(type(block).forward).parameters)[1:]
     )
     rig.assert_all_fused()
-    assert str(report(rig.twin)) == "ditfuse: 18 fused calls, 0 fallbacks"
+    assert str(report(rig.twin)) == "ditfuse: 16 fused calls, 0 fallbacks"
 
 
 def test_exact_reaches_the_ops(rig):
     seen = []
-    rig.twin.proj_out.register_forward_hook(lambda *_: seen.append(current_tally.get().exact))
+    rig.twin.proj_out.register_forward_hook(lambda *_: seen.append(must_be_exact.get()))
     rig.run(patch(rig.twin, exact=False)), rig.run(patch(rig.twin))
-    assert seen == [False, True] and current_tally.get() is None
+    assert seen == [False, True] and must_be_exact.get()
 
 
 def test_unpatch_keeps_hooks_and_stops_a_wrapped_forward(rig):
@@ -64,7 +71,7 @@ def test_unpatch_keeps_hooks_and_stops_a_wrapped_forward(rig):
 
     rig.enable(wrap, "after")
     rig.assert_same()
-    state = rig.twin._ditfuse_state
+    state = rig.twin._ditfuse_state.tally
     fused = state.fused
     with counting() as tally:
         assert_same_bits(rig.run(unpatch(rig.twin)), rig.run(rig.stock))
@@ -82,7 +89,10 @@ def test_a_forward_that_someone_else_owns_is_kept_and_reported(rig):
     rig.enable(own, "before")
     rig.assert_same()
     reasons = " ".join(report(rig.twin).reasons)
-    assert "Mine: it is a subclass" in reasons and "Block: other code has replaced it" in reasons
+    assert (
+        "Mine: it is a subclass" in reasons
+        and "Block: other code has replaced its forward" in reasons
+    )
 
 
 def test_a_replaced_norm_is_called(rig):
@@ -142,9 +152,159 @@ def test_a_fingerprint_ignores_prose_but_not_behaviour():
     assert fingerprint([plain]) == fingerprint([documented]) != fingerprint([f])
 
 
+def test_a_fingerprint_covers_what_a_decorator_wraps():
+    def decorated(function):
+        return functools.wraps(function)(lambda x: function(x))
+
+    @decorated
+    def f(x):
+        return x + 1
+
+    first = f
+
+    @decorated
+    def f(x):
+        return x + 2
+
+    assert UNREADABLE != fingerprint([first]) != fingerprint([f]) != UNREADABLE
+
+
+def test_unreadable_code_is_never_reviewed(monkeypatch):
+    monkeypatch.setattr(torch.nn.Tanh, "forward", eval("lambda self, x: x"))
+    outdated = watch(torch.nn, ["Tanh.forward"], fingerprint([torch.nn.Tanh.forward]))
+    with pytest.warns(RuntimeWarning, match="leaves Tanh unfused"):
+        assert outdated()
+
+
 def test_the_whole_model_compiles(rig):
     torch.compiler.reset()
-    with torch.no_grad(), counting() as tally:
+    expected = rig.run(rig.stock)
+    with torch.no_grad(), on_kernels(gradients=True), counting() as tally:
+        if rig.device == "cpu":  # The model of CUDA's arithmetic cannot be traced.
+            expected = patch(copy.deepcopy(rig.stock))(**rig.inputs)
         compiled = torch.compile(patch(rig.twin), backend="eager", fullgraph=True)
-        assert_same_bits(compiled(**rig.inputs), rig.stock(**rig.inputs))
-    assert tally.fused + tally.reasons.total() == 15  # The compiler takes the 3 copies.
+        assert_same_bits(compiled(**rig.inputs), expected)
+    assert (tally.fused, tally.reasons) == (15, {})  # The compiler takes the one copy.
+
+
+def test_a_forward_is_a_method(rig):
+    """cache-dit keeps a model's forward, and binds it again when its cache is turned off."""
+    forward = patch(rig.twin).forward
+    assert (forward.__name__, forward.__self__) == ("forward", rig.twin)
+    rig.twin.forward = forward.__get__(rig.twin)
+    rig.assert_all_fused()
+
+
+def test_cache_dit_can_be_turned_on_and_off(device):
+    cache_dit = pytest.importorskip("cache_dit")
+    pipeline = tiny_pipeline().to(device)
+
+    def latents():
+        generator = torch.Generator().manual_seed(0)
+        with on_kernels():
+            return pipeline(
+                prompt="a fox",
+                num_inference_steps=2,
+                max_sequence_length=8,
+                generator=generator,
+                output_type="latent",
+            ).images
+
+    expected = latents()
+    cache_dit.enable_cache(
+        patch(pipeline), cache_config=cache_dit.DBCacheConfig(Fn_compute_blocks=1)
+    )
+    assert_same_bits(latents(), expected)  # It skips nothing in its first steps.
+    fused = report(pipeline).fused
+    cache_dit.disable_cache(pipeline)
+    assert_same_bits(latents(), expected)
+    assert report(pipeline).fused == 2 * fused > 0
+
+
+def test_a_forward_from_an_earlier_patch_is_fused(rig):
+    block = patch(rig.twin).transformer_blocks[0]
+    kept = block.forward
+    unpatch(rig.twin)
+    block.forward = kept
+    rig.assert_all_fused()
+    assert report(rig.twin).fused == 16
+
+
+def test_copy_copy_runs_its_own_weights(rig):
+    def negated(model):
+        twin = copy.copy(model)
+        twin._modules = model._modules | {"proj_out": copy.deepcopy(model.proj_out)}
+        twin.proj_out.weight.data.neg_()
+        return twin
+
+    usual = rig.run(rig.stock)[0]
+    rig.stock, rig.twin = negated(rig.stock), negated(patch(rig.twin))
+    assert_same_bits(rig.assert_same(), -usual)
+
+
+def test_a_block_that_is_added_later_is_fused(rig):
+    rig.assert_all_fused()
+    first, extra = report(rig.twin).fused, rig.stock.single_transformer_blocks[0]
+    for model in (rig.stock, rig.twin):
+        model.single_transformer_blocks.insert(0, copy.deepcopy(extra))
+    rig.run(rig.twin)
+    assert report(rig.twin).fused == 2 * first + 5
+    rig.assert_same()
+
+
+def test_a_part_of_a_block_that_is_replaced_later_is_fused(rig):
+    rig.assert_all_fused()
+    rig.twin.transformer_blocks[0].attn = copy.deepcopy(rig.stock.transformer_blocks[0].attn)
+    rig.run(rig.twin)
+    assert rig.twin._ditfuse_state.tally.fused == 2 * 16
+
+
+@pytest.mark.parametrize("hold", [lambda block: block, lambda block: torch.nn.ModuleList([block])])
+def test_blocks_are_found_in_any_module(rig, hold):
+    stock, block = (model.single_transformer_blocks[0] for model in (rig.stock, rig.twin))
+    target, x, parameters = patch(hold(block)), rig.noise(1, 4, 256), rig.noise(1, 768)
+    with on_kernels():
+        assert_same_bits(block(x, None, parameters), stock(x, None, parameters))
+    assert (report(target).fused, report(target).reasons) == (5, {})
+    assert "not patched" in str(report(unpatch(target)))
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3"])
+def test_a_controlnet_gives_its_linears_stocks_layouts(device, family):
+    """SD3's blocks hand on transposed streams, and a linear's bits depend on that."""
+    rig = Rig(SAMPLES[family].small(), device)
+    name = {"flux": "FluxControlNetModel", "sd3": "SD3ControlNetModel"}[family]
+    stock = getattr(diffusers, name).from_config(rig.stock.config).to(device, rig.dtype).eval()
+    for linear in stock.controlnet_blocks:
+        linear.reset_parameters()
+    twin, seen = patch(copy.deepcopy(stock)), []
+    for model in (stock, twin):
+        model.controlnet_blocks[0].register_forward_pre_hook(
+            lambda _, x: seen.append(x[0].stride())
+        )
+    condition = {"controlnet_cond": rig.inputs["hidden_states"]}
+    assert_same_bits(*(rig.run(model, **condition) for model in (stock, twin)))
+    assert seen[0] == seen[1] and report(twin).fused > 0
+
+
+def test_a_new_process_opens_a_pickle_and_gets_its_classes_back(tmp_path):
+    rig = Rig(SAMPLES["wan"].small(), "cpu")
+    with torch.no_grad():
+        torch.save((patch(rig.twin), rig.inputs, rig.stock(**rig.inputs)), tmp_path / "model.pt")
+    code = """
+import sys, torch
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock as Block
+before = Block.forward, torch.nn.LayerNorm.forward
+model, inputs, expected = torch.load(sys.argv[1], weights_only=False)
+import ditfuse
+torch.set_num_threads(1)
+with torch.no_grad(), ditfuse.backend("torch"):
+    print(torch.equal(model(**inputs)[0], expected[0]), sorted(ditfuse.report(model).reasons)[0])
+print(torch.nn.LayerNorm.forward is before[1])
+ditfuse.unpatch(model)
+print(Block.forward is before[0])
+"""
+    command = [sys.executable, "-c", code, tmp_path / "model.pt"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    lines = ["True gated_residual: the backend is set to 'torch'", "True", "True"]
+    assert result.stdout.splitlines() == lines, result.stderr

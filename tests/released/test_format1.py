@@ -57,10 +57,9 @@ def test_a_pickled_block_runs_fused(device):
     block = pickle.loads(pickled("flux2-block")).to(device)
     stock = ditfuse.unpatch(pickle.loads(pickled("flux2"))).single_transformer_blocks[0].to(device)
     x, parameters = (torch.randn(shape).to(device).bfloat16() for shape in ((1, 4, 16), (1, 48)))
-    state = block.forward.args[0]
     with on_kernels():
         assert_same_bits(block(x, None, parameters), stock(x, None, parameters))
-    assert state.fused == 5
+    assert ditfuse.report(block).fused == 5
 
 
 def test_a_pickle_opens_where_nothing_was_imported():

@@ -234,3 +234,34 @@ def test_the_cache_stays_bounded_over_1000_shapes(make):
     for rows in range(1000):
         gelu(x[:rows])
     assert 0 < len(GELU.routes) <= MOST_KEYS
+
+
+@pytest.mark.parametrize("mode", ["triton", "torch", "a dispatch mode"])
+def test_every_path_refuses_an_out_that_overlaps_or_is_for_inference(op, make, mode):
+    memory, w = make(1000), make(32)
+    x, before = memory[:192].view(2, 3, 32), memory.clone()
+    like = first(op(x, w))
+    with torch.inference_mode():
+        for_inference = torch.zeros_like(like)
+        on_kernel(lambda: op(x, w, torch.zeros_like(like)))
+    with Watch() if mode == "a dispatch mode" else backend(mode):
+        with pytest.raises(ValueError, match="overlaps"):
+            op(x, w, memory[8 : 8 + like.numel()].view(like.shape))
+        with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+            op(x, w, for_inference)
+    assert_same_bits((memory, for_inference), (before, torch.zeros_like(like)))
+
+
+def test_an_input_that_is_not_plain_is_checked_for_overlap_too(device):
+    z = torch.ones(5, 4, dtype=torch.complex64, device=device)
+    with pytest.raises(ValueError, match="out overlaps input"):
+        tril(z[:4].conj(), out=z[1:])
+
+
+@pytest.mark.usefixtures("auto_has_kernels")
+def test_a_pytorch_without_its_private_guards(op, make, monkeypatch):
+    for name in ("TensorGuards", "_empty_strided_cuda"):
+        monkeypatch.delattr(torch._C._dynamo.guards, name)
+    x, w = make(2, 3, 64), make(32)
+    for view in (x[..., :32], x[..., :32].contiguous(), x[..., :32].half(), x[..., ::2]):
+        assert_agree(lambda view=view: op(view, w.to(view.dtype)))

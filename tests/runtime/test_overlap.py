@@ -32,6 +32,13 @@ def test_against_listing_every_byte(a, b):
     assert overlaps_itself(a) == (len(set(of_a)) < len(of_a))
 
 
+def test_rows_at_different_steps_in_different_columns_are_apart():
+    b = torch.empty(3, 65_537, 16, dtype=torch.float16)
+    for x, y in ((b[:1, ::2], b[:1, :32768]), (b[:, ::3], b[:, ::7]), (b[:, 1::2], b[1:, ::5])):
+        assert not overlap(x[..., :8], y[..., 8:]) and overlap(x[..., :9], y[..., 8:])
+    assert not overlap(b[0, ::2], b[0, 1::4])
+
+
 def test_large_interleaved_slices_are_apart():
     q, k, _ = torch.empty(2, 40_000, 3, 4, 8, dtype=torch.uint8).unbind(2)
     assert not overlap(q, k) and not overlap(q[:, :512], q[:, 512:])

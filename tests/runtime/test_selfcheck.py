@@ -1,34 +1,19 @@
 import pytest
 import torch
 
-from ditfuse.ops import activation
-from ditfuse.ops.activation import gelu
-from ditfuse.ops.head import call as head
+from ditfuse.ops.activation import ACTIVATIONS, gelu
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.row import call as row
 from ditfuse.ops.row.modulate import modulate, residual_modulate
-from ditfuse.runtime import choice, selfcheck
-from ditfuse.runtime.operator import Operator
-from ditfuse.runtime.tally import Tally, counting
+from ditfuse.runtime import choice, selfcheck, trial
+from ditfuse.runtime.launch import variant
+from ditfuse.runtime.tally import counting
 from tests.support.bits import as_on_gpu, assert_same_bits, on_reference
-from tests.support.tensors import maker
+from tests.support.every_op import EVERY_OP
+from tests.support.tensors import laid_out, maker
 
-
-@pytest.fixture(autouse=True)
-def _unchecked(monkeypatch):
-    """No verdicts yet, and "auto" takes the interpreter as it would a GPU."""
-    obstacle = choice.obstacle
-    monkeypatch.setattr(
-        choice, "obstacle", lambda device, mode: obstacle(device, mode.replace("auto", "triton"))
-    )
-    monkeypatch.setattr(selfcheck, "_verdicts", {})
-    monkeypatch.setattr("ditfuse.ops.reduction._PROBE_ROWS", 32)
-    for module in (activation, head, row):
-        for operator in vars(module).values():
-            if isinstance(operator, Operator):
-                monkeypatch.setattr(operator, "routes", {})
+pytestmark = pytest.mark.usefixtures("auto_has_kernels")
 
 
 @pytest.fixture
@@ -54,6 +39,7 @@ def test_checks_once_and_leaves_the_random_state_alone(device, norm):
     with as_on_gpu(), counting() as tally:
         modulate(x, None, norm=norm), modulate(x[:17], x[0], norm=norm)
     assert (tally.fused, tally.reasons, list(selfcheck._verdicts.values())) == (2, {}, [True])
+    assert len(selfcheck._tried) == 2 and None not in selfcheck._tried.values()
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -81,18 +67,18 @@ def test_pytorch_does_a_norm_that_differs_and_the_rest_stays_fused(device, round
 
 @pytest.mark.usefixtures("other_order")
 def test_inexact_keeps_the_kernel(device):
-    with counting(Tally(exact=False)) as tally:
+    token = choice.must_be_exact.set(False)
+    with counting() as tally:
         modulate(torch.ones(2, 64, device=device), None, norm=Norm("layer"))
-    assert (tally.fused, tally.reasons, selfcheck._verdicts) == (1, {}, {})
+    choice.must_be_exact.reset(token)
+    assert (tally.fused, tally.reasons, selfcheck._verdicts, selfcheck._tried) == (1, {}, {}, {})
 
 
 def test_activations_and_rotations_are_checked_too(device, monkeypatch):
     x = maker(device, torch.float32)(2, 2, 64)
     calls = lambda: (gelu(x), apply_rope(x, Rope(x[0, :, :32], x[1, :, :32], rounding="addcmul")))  # noqa: E731
     monkeypatch.setattr(torch, "addcmul", lambda total, a, b: total + a * b)
-    monkeypatch.setattr(
-        torch.nn.functional, "gelu", lambda x, approximate: x * torch.sigmoid(1.702 * x)
-    )
+    monkeypatch.setitem(ACTIVATIONS, "gelu_erf", lambda x: x * torch.sigmoid(1.702 * x))
     with counting() as tally:
         actual = calls()
     assert tally.fused == 0 and ["differs" in reason for reason in tally.reasons] == [True, True]
@@ -104,3 +90,47 @@ def test_same_bits():
     assert selfcheck.same_bits(x, x.clone())
     for other in (x * -1, x.half(), x[None], torch.tensor([-0.0, torch.nan, 1.0])):
         assert not selfcheck.same_bits(x, other)
+
+
+@pytest.mark.parametrize("layout", ["dense", "padded", "permuted rows", "offset", "stepped"])
+@pytest.mark.parametrize("name", EVERY_OP)
+def test_the_kernel_that_runs_is_the_one_that_was_tried(device, monkeypatch, name, layout):
+    bind, launched = choice.bind, []
+
+    def recording(launch, device):
+        launched.append(variant(launch))
+        return bind(launch, device)
+
+    monkeypatch.setattr(choice, "bind", recording)
+    make = maker(device, torch.bfloat16)
+    x, w = laid_out(make(3, 19, 128), layout), make(128)
+    with as_on_gpu(), counting() as tally:
+        assert_same_bits(EVERY_OP[name](x, w), on_reference(lambda: EVERY_OP[name](x, w)))
+    assert not any("differs" in reason for reason in tally.reasons)
+    if name.endswith("_norm") and layout == "offset":  # PyTorch has another order there.
+        assert launched == [] and any("misaligned" in reason for reason in tally.reasons)
+        return
+    assert launched[-1] == launched[-2]
+    assert selfcheck._tried[launched[-1], x.device] >= min(x.numel(), trial.ELEMENTS) / 4
+
+
+def test_a_large_call_is_tried_small_and_only_once(device, monkeypatch):
+    tried, attempt = [], selfcheck._try
+    monkeypatch.setattr(selfcheck, "_try", lambda *call: tried.append(attempt(*call)) or tried[-1])
+    x = maker(device, torch.bfloat16)(4 * trial.ELEMENTS // 128, 3, 128)[:, 0]
+    with counting() as tally:
+        modulate(x, x[0]), modulate(x[:40], x[0])
+    assert (tally.fused, tried) == (2, [trial.ELEMENTS])
+
+
+def test_no_memory_for_a_trial_means_pytorch_and_another_try(device, monkeypatch):
+    def exhausted(*arguments):
+        raise torch.OutOfMemoryError
+
+    x = torch.ones(2, 64, device=device)
+    with counting() as tally:
+        with monkeypatch.context() as short:
+            short.setattr(trial, "stand_in", exhausted)
+            assert modulate(x, x).eq(2).all()
+        modulate(x, x)
+    assert (tally.fused, tally.reasons) == (1, {f"modulate: {selfcheck.NO_MEMORY}": 1})

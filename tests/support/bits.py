@@ -54,3 +54,9 @@ def assert_agree(function, eager=None):
     if eager:
         with as_on_gpu():
             assert_same_bits(expected, eager())
+
+
+def same_fields(made, named):
+    """Whether a plain tuple holds a call's very tensors and equal options, in its order."""
+    pairs = zip(made, named, strict=True)
+    return all(a is b if isinstance(a, torch.Tensor) else a == b for a, b in pairs)

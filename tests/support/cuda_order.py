@@ -4,12 +4,18 @@ Under `CudaArithmetic`, PyTorch on the CPU computes that way too. So the interpr
 be compared bit for bit, with the references and with whole stock models.
 """
 
+import functools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from ditfuse.ops import orders
+
 f32 = np.float32
+MODELLED = {"merge": next(iter(orders.MERGES)), "erf": next(iter(orders.ERFS))}
+"""The orders of the PyTorch that is modelled. The `release` fixture changes them."""
 
 
 def fma(a, b, c):
@@ -42,22 +48,24 @@ def _add(lower, upper):
     return [lower[0] + upper[0]]
 
 
-def _welford_merge(lower, upper):
+def _welford_merge(merge, lower, upper):
     (mean_b, q_b, n_b), (mean_a, q_a, n_a) = lower, upper
     n = n_a + n_b
     share_a, share_b, gap = n_a * (f32(1) / n), n_b * (f32(1) / n), mean_b - mean_a
     mean, q = fma(mean_a, share_a, share_b * mean_b), fma(share_b, n_a * (gap * gap), q_a + q_b)
+    if merge == "shifted":
+        mean = np.where(n_a == 0, mean_b, fma(gap, share_b, mean_a))
     return [np.where(n > 0, mean, f32(0)), np.where(n > 0, q, f32(0)), n]
 
 
-def layer_norm_statistics(x, eps):
+def layer_norm_statistics(x, eps, merge):
     mean = q = n = np.zeros((len(x), 128), f32)
     for value, present in _thread_elements(x, 128, 4):
         gap = value - mean
         new_mean = fma(gap, f32(1) / (n + 1), mean)
         q = np.where(present, fma(gap, value - new_mean, q), q)
         mean, n = np.where(present, new_mean, mean), n + present.astype(f32)
-    mean, q, _ = _tree([mean, q, n], _welford_merge, 32)
+    mean, q, _ = _tree([mean, q, n], functools.partial(_welford_merge, merge), 32)
     return mean, f32(1) / np.sqrt(q / f32(x.shape[1]) + f32(eps))
 
 
@@ -91,16 +99,16 @@ def _horner(x, coefficients):
 
 
 def _gelu_values(x, approximate):
-    from ditfuse.kernels.stages.activations import ERF_FAR, ERF_NEAR, TANH_NEAR
+    from ditfuse.kernels.stages.activations import TANH_NEAR
 
     if approximate == "tanh":
         z = f32(0.79788458) * fma(0.044715, x * x * x, x)
         far = fma(f32(1) / (np.exp2(abs(z) * f32(2.88539)) + 1), -2, 1)
         near, threshold = TANH_NEAR.value, f32(0.6)
     else:
-        z = x * f32(0.70710678)
-        far = 1 - np.exp2(fma(_horner(abs(z), ERF_FAR.value), -abs(z), -abs(z)))
-        near, threshold = ERF_NEAR.value, f32(1.00296)
+        z, erf = x * f32(0.70710678), MODELLED["erf"]
+        far = 1 - np.exp2(fma(_horner(abs(z), erf.far), -abs(z), -abs(z)))
+        near, threshold = erf.near, f32(erf.threshold)
     curve = np.where(abs(z) >= threshold, np.copysign(far, z), fma(_horner(z * z, near), z, z))
     return f32(0.5) * x * (1 + curve)
 
@@ -119,7 +127,11 @@ def _like(values, tensor):
 
 
 def _native_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
-    centre, scale = layer_norm_statistics(_rows(x), eps)
+    if len(shape) > 1:
+        weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
+        y, *statistics = _native_layer_norm(x.flatten(-len(shape)), [-1], weight, bias, eps)
+        return y.view(x.shape), *statistics
+    centre, scale = layer_norm_statistics(_rows(x), eps, MODELLED["merge"])
     y = scale * (_rows(x) - centre)
     if weight is not None:
         y = _numpy(weight) * y if bias is None else fma(_numpy(weight), y, _numpy(bias))

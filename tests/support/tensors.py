@@ -51,6 +51,11 @@ def _view(shape, dtype, device, layout):
     return memory.view(dtype).as_strided(shape, strides, start), memory
 
 
+def real_strides(tensor):
+    """The stride of an axis of size 1 means nothing."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+
+
 def laid_out(tensor, layout):
     return _view(tensor.shape, tensor.dtype, tensor.device, layout)[0].copy_(tensor)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.patching.patcher import patch, report
+from ditfuse.runtime.choice import backend
 from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.samples.denoisers import Config, Sample
 
@@ -81,7 +82,9 @@ def _measure(label: str, loop: Loop) -> Run:
 def _compare(target: object, loop: Loop) -> bool:
     stock = _measure("stock", loop)
     patch(target)
-    patched = _measure("patched", loop)
+    # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
+    with contextlib.nullcontext() if torch.cuda.is_available() else backend("torch"):
+        patched = _measure("patched", loop)
     for label, run in (("stock", stock), ("patched", patched)):
         memory = f"{run.peak_bytes / 2**30:.2f} GiB" if run.peak_bytes else "not measured on a CPU"
         print(f"{label:8} {run.step_seconds * 1e3:8.1f} ms a step, peak memory {memory}")

@@ -75,7 +75,7 @@ def _examine(compute: Callable[[], list[Tensor]]) -> tuple[bool, str]:
 def _reducer_line(norm: Norm, x: Tensor) -> str:
     verdicts = []
     for width in _WIDTHS:
-        failure = selfcheck.first_failure(plan_norm(norm, x, width).doubts, x.device)
+        failure = selfcheck.first_doubt(plan_norm(norm, x, width, x.device).doubts, x.device)
         verdicts.append(f"{'differs' if failure else 'matches'} at width {width}")
     return ", ".join(verdicts)
 

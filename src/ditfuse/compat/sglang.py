@@ -1,4 +1,4 @@
-"""SGLang 0.5.9's diffusion kernels, by their names and signatures, as calls into ditfuse's ops.
+"""The diffusion kernels of SGLang 0.5.9 to 1.0, by their names and signatures, as ditfuse's ops.
 
 The results have eager PyTorch's bits, which may differ from SGLang's in the last place. Tile sizes
 are accepted and ignored. docs/sglang.md lists the other differences.
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ditfuse.ops.checks import check_axes
+from ditfuse.ops.checks import check_axes, check_tensor
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.norm import Norm
@@ -21,6 +21,8 @@ from ditfuse.runtime.validation import check_out
 
 __all__ = [
     "apply_rotary_embedding",
+    "fuse_layernorm_scale_shift_gate_select01_kernel",
+    "fuse_residual_layernorm_scale_shift_gate_select01_kernel",
     "fuse_scale_shift_gate_select01_kernel",
     "fuse_scale_shift_kernel",
     "layer_norm_fn",
@@ -54,10 +56,8 @@ def fuse_scale_shift_kernel(
         if tensor.dim() == 3 and tensor.shape[1] == x.shape[1]:
             return tensor.unflatten(1, (frames, x.shape[1] // frames))
         return (
-            tensor[:, None]
-            if tensor.dim() == 3
-            else tensor[:, None, None]
-            if tensor.dim() == 2
+            tensor[(slice(None), *(None,) * (4 - tensor.dim()))]
+            if tensor.dim() in (2, 3)
             else tensor
         )
 
@@ -81,42 +81,95 @@ def fuse_scale_shift_gate_select01_kernel(
     block_c: int = 128,
 ) -> tuple[Tensor, Tensor]:
     """`(x * (1 + scale) + shift, gate)`, with the second set of `[B, C]` where `index` is not 0."""
+    scale, shift, gate, picks = _two_sets(x, index, scale0, scale1, shift0, shift1, gate0, gate1)
+    return modulate(x, scale, shift, index=picks), gate
+
+
+def fuse_layernorm_scale_shift_gate_select01_kernel(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale0: Tensor,
+    shift0: Tensor,
+    gate0: Tensor,
+    scale1: Tensor,
+    shift1: Tensor,
+    gate1: Tensor,
+    index: Tensor,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """`fuse_scale_shift_gate_select01_kernel` of `layer_norm(x)`, in one pass."""
+    scale, shift, gate, picks = _two_sets(x, index, scale0, scale1, shift0, shift1, gate0, gate1)
+    return modulate(x, scale, shift, norm=Norm("layer", eps, weight, bias), index=picks), gate
+
+
+def fuse_residual_layernorm_scale_shift_gate_select01_kernel(
+    x: Tensor,
+    residual: Tensor,
+    residual_gate: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale0: Tensor,
+    shift0: Tensor,
+    gate0: Tensor,
+    scale1: Tensor,
+    shift1: Tensor,
+    gate1: Tensor,
+    index: Tensor,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same of `residual + residual_gate * x`. Returns that, then the sum, then the gate."""
+    scale, shift, gate, picks = _two_sets(x, index, scale0, scale1, shift0, shift1, gate0, gate1)
+    for name, tensor in (("residual", residual), ("residual_gate", residual_gate)):
+        check_tensor(name, tensor)
+        check_out(name, tensor, Result(x.shape, tensor.dtype))
+    # With an index, an op would pick rows of this gate too, so the product is a pass of its own.
+    update = modulate(x, residual_gate, plus_one=False)
+    norm = Norm("layer", eps, weight, bias)
+    total, y = residual_modulate(update, residual, None, scale, shift, norm=norm, index=picks)
+    return y, total, gate
+
+
+def _two_sets(x: Tensor, index: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+    """The rows of both scales and of both shifts, each token's gate, and each token's row."""
     if x.dim() != 3 or index.shape != x.shape[:2]:
         raise ValueError(
             f"x and index have shapes {list(x.shape)} and {list(index.shape)}; "
             "expected [B, L, C] and [B, L]"
         )
     batch, _, width = x.shape
-    given = {
-        "scale0": scale0,
-        "scale1": scale1,
-        "shift0": shift0,
-        "shift1": shift1,
-        "gate0": gate0,
-        "gate1": gate1,
-    }
-    for name, parameter in given.items():
+    names = ("scale0", "scale1", "shift0", "shift1", "gate0", "gate1")
+    for name, parameter in zip(names, parameters):
         if parameter.shape not in ((batch, width), (1, width)):
             raise ValueError(f"{name} has shape {list(parameter.shape)}; expected {[batch, width]}")
-    rows = [parameter.expand(batch, width) for parameter in given.values()]
+    rows = [parameter.expand(batch, width) for parameter in parameters]
     scale, shift, gate = torch.cat(rows[:2]), torch.cat(rows[2:4]), torch.cat(rows[4:])
     picks = torch.arange(batch, device=x.device)[:, None] + batch * (index != 0)
-    return modulate(x, scale, shift, index=picks), gate.to(x.dtype)[picks]
+    return scale, shift, gate.to(x.dtype)[picks], picks
 
 
 def apply_rotary_embedding(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
-    """Rotates `[B, S, H, d]` or `[S, H, d]` by `[S, d / 2]` tables.
+    """Rotates `[B, S, H, d]` or `[S, H, d]` by the first S rows of `[N, d / 2]` tables.
 
     As in SGLang, the pairs are adjacent whatever `interleaved` says. It only means that tables of
-    width `d` hold each value twice; without it, their first half is used.
+    width `d` hold each value twice; without it, their first half is used. A table may also be
+    `[N, 1, d / 2]`.
     """
     check_axes("x", x, 3)
+    cos, sin = _for_tokens(cos, x.shape[-3]), _for_tokens(sin, x.shape[-3])
     if cos.shape[-1] == x.shape[-1]:
         entries = slice(None, None, 2) if interleaved else slice(x.shape[-1] // 2)
         cos, sin = cos[..., entries], sin[..., entries]
     return apply_rope(x, Rope(cos, sin, rounding="addcmul"))
+
+
+def _for_tokens(table: Tensor, tokens: int) -> Tensor:
+    check_axes("a table", table, 2)
+    if table.dim() == 3 and table.shape[1] == 1 and len(table) >= tokens:
+        table = table[:, 0]
+    return table[:tokens] if table.dim() == 2 else table
 
 
 def triton_one_pass_rms_norm(x: Tensor, w: Tensor, eps: float = 1e-6) -> Tensor:
@@ -168,7 +221,7 @@ def layer_norm_fn(
         "residual_out": residual_out,
     }.items():
         if tensor is not None:
-            check_out(name, tensor, Result(x.shape, tensor.dtype, ()))
+            check_out(name, tensor, Result(x.shape, tensor.dtype))
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p is {dropout_p}; expected 0 or more, and less than 1")
     if rowscale is not None and rowscale.numel() * x.shape[-1] != x.numel():
@@ -208,7 +261,9 @@ def layer_norm_fn(
         [] if weight1 is None else [modulate(total, None, norm=norm(weight1, bias1)).to(y_dtype)]
     )
     if keeps_sum:
-        total = _deliver(total.clone() if total is out is x else total, sum_dtype, residual_out)
+        if total is x and out is not None and residual_out is None:
+            total = x.clone()  # `out` may be any view of x, and is written next.
+        total = _deliver(total, sum_dtype, residual_out)
     results = [_deliver(y, y_dtype, out), *second]
     if prenorm or residual is not None:
         results.append(total)

@@ -1,4 +1,4 @@
-"""The head template: norm, rotate, store, for q and optionally k.
+"""The head template: norm, rotate, store, for q and optionally k. It can copy v along.
 
 A tile is `[tokens, heads, channels]`. Strides are (sample, token, head, channel). A program reads
 its tables once and uses them for every head of both tensors.
@@ -67,9 +67,8 @@ def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, ROPE: tl.constexpr) ->
     channel = tl.arange(0, x.shape[2])[None, None, :]
     is_first = channel // DISTANCE % 2 == 0
     partner = _partners(x, DISTANCE)
-    sin = tl.where(
-        is_first, sin * -1.0, sin
-    )  # Triton's `-sin` is 0 - sin, which loses a zero's sign.
+    # Triton's `-sin` is 0 - sin, which loses a zero's sign.
+    sin = tl.where(is_first, sin * -1.0, sin)
     if ROPE.rounding == "products":
         y = add(multiply(x, cos), multiply(partner, sin))
     else:
@@ -119,8 +118,10 @@ def head_kernel(
     q_bias: "tl.tuple | None",
     k_weight: "tl.tuple | None",
     k_bias: "tl.tuple | None",
+    v: "tl.tuple | None",
     q_out: tl.tuple,
     k_out: "tl.tuple | None",
+    v_out: "tl.tuple | None",
     rows: tl.tensor,
     tokens: tl.tuple,
     q_numbers: tl.tuple,
@@ -150,8 +151,13 @@ def head_kernel(
     if k is not None:
         k_tile = _tile(place, channel, K_HEADS, WIDTH)
         k_values = load(k, k_tile)
+    if v is not None:
+        v_values = load(v, k_tile)
     if ROPE is not None:
         cos, sin = _table(cos, place, channel, ROPE), _table(sin, place, channel, ROPE)
+
+    if v is not None:
+        store(v_out, k_tile, v_values)
 
     if Q_NORM is not None:
         q_values = _normalise(q_values, q_weight, q_bias, place, channel, q_numbers, Q_NORM, WIDTH)

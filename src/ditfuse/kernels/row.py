@@ -112,7 +112,7 @@ def row_kernel(
         if gate is not None:
             factor = _parameter(gate, gate_table, index, choices, tile, GATE)
             branch = _apply(branch, factor, GATE, MULTIPLY=True)
-        y = add(y, branch).to(y.dtype)
+        y = add(y, branch).to(residual_out[0].dtype.element_ty)
         if CLIP:  # Comparisons, because minimum and maximum would drop a NaN.
             y = tl.where(y > FP16_MAX, FP16_MAX, tl.where(y < -FP16_MAX, -FP16_MAX, y)).to(y.dtype)
         store(residual_out, tile, y)

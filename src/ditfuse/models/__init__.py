@@ -1,1 +1,1 @@
-"""The patcher and one recipe for each diffusers family. No Triton here."""
+"""One file of recipes for each family. They use the ops, and no Triton."""

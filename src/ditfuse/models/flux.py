@@ -6,19 +6,31 @@ from diffusers.models.transformers import transformer_flux as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.parts.attention import Tables, attend, flux_qkv, project_dense
-from ditfuse.models.parts.blocks import attention_beside_mlp, feed_forward, joined, per_sample
+from ditfuse.models.parts.attention import (
+    Tables,
+    attend,
+    flux_heads,
+    project_dense,
+)
+from ditfuse.models.parts.blocks import (
+    feed_forward,
+    gated,
+    joined,
+    per_sample,
+)
+from ditfuse.models.parts.mlp import attention_beside_mlp
 from ditfuse.models.parts.positions import rotary_tables
-from ditfuse.ops.row.modulate import gated_residual
-from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.patching.arguments import PerSample, Tokens
+from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.search import Family
 
 
 @Recipe(stock, "FluxTransformerBlock", reviewed="a17b0c56")
 def double_block(
     block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb: PerSample,
     image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -34,7 +46,7 @@ def double_block(
     )
     image = feed_forward(image, y, block.norm2, block.ff, parameters)
     if from_ip_adapter:
-        image = gated_residual(image, from_ip_adapter[0])
+        image = gated(image, from_ip_adapter[0])
     text = feed_forward(text, t_y, block.norm2_context, block.ff_context, t_parameters, clip=True)
     return text, image
 
@@ -44,9 +56,9 @@ def double_block(
 )
 def single_block(
     block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb: PerSample,
     image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -57,7 +69,8 @@ def single_block(
 
     text, x = encoder_hidden_states.shape[1], joined(encoder_hidden_states, hidden_states)
     y, gate = block.norm(x, emb=temb)
-    x = gated_residual(x, attention_beside_mlp(block, y, attention), *per_sample(gate), clip=True)
+    y = block.proj_out(attention_beside_mlp(block, y, attention))
+    x = gated(x, y, *per_sample(gate), clip=True)
     return x[:, :text], x[:, text:]
 
 
@@ -70,16 +83,19 @@ def single_block(
 )
 def attention(
     attn: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor | None = None,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens | None = None,
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables = None,
-    ip_hidden_states: object = None,
-    ip_adapter_masks: object = None,  # Meant for other processors.
-) -> Tensor | tuple[Tensor, Tensor]:
+    *,
+    ip_hidden_states: object = None,  # These two are meant for other processors.
+    ip_adapter_masks: object = None,
+) -> Tensor | tuple[Tensor, Tensor] | Declined:
     text = encoder_hidden_states
+    if (text is None) != (attn.added_kv_proj_dim is None):
+        return Declined("it has text without projections for it, or those without text")
     y = attend(
-        stock, attn, *flux_qkv(stock, attn, hidden_states, text, image_rotary_emb), attention_mask
+        stock, attn, *flux_heads(stock, attn, hidden_states, text, image_rotary_emb), attention_mask
     )
     return y if text is None else project_dense(attn, y, text.shape[1])
 
@@ -90,6 +106,7 @@ def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 FAMILY = Family(
+    stock.FluxTransformer2DModel,
     blocks=[double_block, single_block, positions, shared.ada_norm_continuous],
     parts=[
         attention,

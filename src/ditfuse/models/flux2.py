@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from diffusers.models.transformers import transformer_flux2 as stock
 from torch import Tensor, nn
 
@@ -9,19 +10,26 @@ from ditfuse.models import shared
 from ditfuse.models.parts.attention import (
     Tables,
     attend,
-    flux_qkv,
+    flux_heads,
     project_out,
-    qkv,
+    queries_and_keys,
     real_rope,
     stream,
 )
-from ditfuse.models.parts.blocks import joined, modulated, per_sample, residual_modulated
+from ditfuse.models.parts.blocks import (
+    gated,
+    joined,
+    modulated,
+    per_sample,
+    residual_modulated,
+)
+from ditfuse.models.parts.mlp import beside, is_usual
 from ditfuse.models.parts.positions import rotary_tables
 from ditfuse.ops.activation import swiglu
-from ditfuse.ops.layout import strided_copy
-from ditfuse.ops.row.modulate import gated_residual
-from ditfuse.patching.forwards import untouched
-from ditfuse.patching.recipe import Family, Recipe, as_stock, may_bypass
+from ditfuse.patching.arguments import Floats, Tokens
+from ditfuse.patching.recipe import Declined, Recipe, note_called
+from ditfuse.patching.search import Family
+from ditfuse.patching.skipping import may_skip
 from ditfuse.patching.views import reused
 
 
@@ -37,10 +45,10 @@ def _both_streams(image: Tensor, text: Tensor) -> list[tuple[Tensor, ...]]:
 @Recipe(stock, "Flux2TransformerBlock", restates=["Flux2Modulation.split"], reviewed="4f9501be")
 def double_block(
     block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb_mod_img: Tensor,
-    temb_mod_txt: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb_mod_img: Floats,
+    temb_mod_txt: Floats,
     image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -56,9 +64,9 @@ def double_block(
         **(joint_attention_kwargs or {}),
     )
     image, y = residual_modulated(image, y, gate, block.norm2, ff_scale, ff_shift)
-    image = gated_residual(image, block.ff(y), ff_gate)
+    image = gated(image, block.ff(y), ff_gate)
     text, t_y = residual_modulated(text, t_y, t_gate, block.norm2_context, t_ff_scale, t_ff_shift)
-    text = gated_residual(text, block.ff_context(t_y), t_ff_gate, clip=True)
+    text = gated(text, block.ff_context(t_y), t_ff_gate, clip=True)
     return text, image
 
 
@@ -67,9 +75,9 @@ def double_block(
 )
 def single_block(
     block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor | None,
-    temb_mod: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens | None,
+    temb_mod: Floats,
     image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
     split_hidden_states: bool = False,
@@ -84,7 +92,7 @@ def single_block(
     y = block.attn(
         hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
     )
-    x = gated_residual(x, y, gate, clip=True)
+    x = gated(x, y, gate, clip=True)
     return (x[:, :text_seq_len], x[:, text_seq_len:]) if split_hidden_states else x
 
 
@@ -122,16 +130,19 @@ def _attend(
 )
 def joint_attention(
     attn: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables = None,
+    *,
     kv_cache: Any = None,
     kv_cache_mode: str | None = None,
     num_ref_tokens: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Declined:
+    if attn.added_kv_proj_dim is None:
+        return Declined("it has text, but no projections for it")
     text = encoder_hidden_states.shape[1]
-    heads = flux_qkv(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
+    heads = flux_heads(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
     text_y, y = y.tensor_split((text,), 1)
     text_y = attn.to_add_out(text_y)
@@ -147,9 +158,10 @@ def joint_attention(
 )
 def attention_and_mlp(
     attn: Any,
-    hidden_states: Tensor,
+    hidden_states: Tokens,
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables = None,
+    *,
     kv_cache: Any = None,
     kv_cache_mode: str | None = None,
     num_txt_tokens: int = 0,
@@ -161,30 +173,32 @@ def attention_and_mlp(
     *projections, mlp = x.split_with_sizes([width, width, width, x.shape[-1] - 3 * width], -1)
 
     rope = real_rope(image_rotary_emb, x)
-    heads = qkv(stream(projections, attn.head_dim, attn.norm_q, attn.norm_k, rope))
+    heads = queries_and_keys(
+        stream(projections, (-1, attn.head_dim), attn.norm_q, attn.norm_k, rope)
+    )
     y = _attend(
         attn, *heads, attention_mask, kv_cache, kv_cache_mode, num_txt_tokens, num_ref_tokens
     )
     del heads
 
-    batch, tokens, packed_width = mlp.shape
-    both = x.new_empty((batch, tokens, width + packed_width // 2))
-    for_attention, for_mlp = both.split_with_sizes((width, packed_width // 2), -1)
-    strided_copy(y, for_attention)
-    activation = attn.mlp_act_fn
-    if may_bypass(activation) and untouched(activation.gate_fn, nn.SiLU):
-        swiglu(mlp, out=for_mlp)
+    if may_skip(activation := attn.mlp_act_fn, stock.Flux2SwiGLU) and _has_plain_silu(activation):
+        both = beside(y, mlp, mlp.shape[-1] // 2, swiglu)
     else:
-        strided_copy(activation(mlp), for_mlp)
+        note_called(activation)
+        both = torch.cat([y, activation(mlp)], -1)
     del x, projections, mlp, y
     return attn.to_out(both)
 
 
+def _has_plain_silu(module: Any) -> bool:
+    return may_skip(silu := module.gate_fn, nn.SiLU) and not silu.inplace
+
+
 @Recipe(stock, "Flux2SwiGLU", restates=["torch.nn:SiLU.forward"], reviewed="6b4de512")
-def activation(module: Any, x: Tensor) -> Tensor:
-    if not untouched(module.gate_fn, nn.SiLU):
-        return as_stock("its SiLU has a hook or was replaced", module, x)
-    return swiglu(x)
+def activation(module: Any, x: Floats) -> Tensor | Declined:
+    if not _has_plain_silu(module):
+        return Declined("its SiLU has a hook or was replaced")
+    return swiglu(x) if is_usual(x) else Declined("its input is transposed")
 
 
 @Recipe(stock, "Flux2PosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="e2d43a93")
@@ -193,6 +207,7 @@ def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 FAMILY = Family(
+    stock.Flux2Transformer2DModel,
     blocks=[double_block, single_block, positions, shared.ada_norm_continuous],
     parts=[joint_attention, attention_and_mlp, activation, *shared.NORMS],
 )

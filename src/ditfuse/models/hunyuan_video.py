@@ -7,42 +7,68 @@ from diffusers.models.transformers import transformer_hunyuan_video as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.parts.attention import Tables, attend, project_out, qkv, real_rope, stream
+from ditfuse.models.parts.attention import (
+    Heads,
+    Stream,
+    Tables,
+    attend,
+    joint,
+    project,
+    project_added,
+    project_out,
+    real_rope,
+    rotated,
+    stream,
+)
 from ditfuse.models.parts.blocks import (
-    attention_beside_mlp,
     choice_index,
     feed_forward,
+    gated,
     joined,
     modulated,
     per_sample,
 )
+from ditfuse.models.parts.mlp import attention_beside_mlp
+from ditfuse.ops.checks import KERNEL_DTYPES
 from ditfuse.ops.head.qk_norm_rope import qk_norm_rope
-from ditfuse.ops.row.modulate import gated_residual
-from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.ops.rope import Rope
+from ditfuse.patching.arguments import Floats, PerSample, Tokens
+from ditfuse.patching.forwards import MARK
+from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.search import Family
+from ditfuse.patching.skipping import may_skip
+
+_UNPAIRED = Declined("a hook on its norm may give the first frame's parameters another dtype")
 
 
-def _first_frame_index(x: Tensor, tokens: int) -> Tensor:
-    return choice_index(torch.arange(x.shape[1], device=x.device) < tokens, x)
+def _first_frame_index(x: Tensor, tokens: int, usual: Tensor, replaced: Tensor) -> Tensor:
+    """For each token of `x`, its row of `cat([usual, replaced])`."""
+    in_first_frame = torch.arange(x.shape[1], device=x.device) < tokens
+    return choice_index(in_first_frame, usual.shape[0], usual.shape[0] + replaced.shape[0])
 
 
 def _double_block(
     block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb: PerSample,
     attention_mask: Tensor | None = None,
     freqs_cis: Tables = None,
-    token_replace_emb: Tensor | None = None,
+    token_replace_emb: PerSample | None = None,
     num_tokens: int = 0,
-) -> tuple[Tensor, Tensor]:
-    # The first block gets a transposed view of the patch embedding.
-    video, text, index = hidden_states.contiguous(), encoder_hidden_states, None
+) -> tuple[Tensor, Tensor] | Declined:
+    video, text, index = hidden_states, encoder_hidden_states, None
     if type(block) is stock.HunyuanVideoTransformerBlock:
         y, *parameters = block.norm1(video, emb=temb)
+    elif not may_skip(block.norm1, stock.HunyuanVideoTokenReplaceAdaLayerNormZero):
+        return _UNPAIRED
     else:
         y, *both = block.norm1(video, temb, token_replace_emb, num_tokens)
+        video = (
+            video.contiguous()
+        )  # Stock concatenates the stream's two parts, which has that effect.
         parameters = [torch.cat(pair) for pair in zip(both[:4], both[4:])]
-        index = _first_frame_index(video, num_tokens)
+        index = _first_frame_index(video, num_tokens, both[0], both[4])
     t_y, *t_parameters = block.norm1_context(text, emb=temb)
 
     y, t_y = block.attn(
@@ -57,14 +83,14 @@ def _double_block(
 
 def _single_block(
     block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb: PerSample,
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables = None,
-    token_replace_emb: Tensor | None = None,
+    token_replace_emb: PerSample | None = None,
     num_tokens: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Declined:
     def attention(y: Tensor) -> Tensor:
         options = {"attention_mask": attention_mask, "image_rotary_emb": image_rotary_emb}
         return joined(
@@ -75,26 +101,32 @@ def _single_block(
     if type(block) is stock.HunyuanVideoSingleTransformerBlock:
         y, gate = block.norm(x, emb=temb)
         (gate,) = per_sample(gate)
+    elif not may_skip(block.norm, stock.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle):
+        return _UNPAIRED
     else:
         y, *gates = block.norm(x, temb, token_replace_emb, num_tokens)
-        gate, index = torch.cat(gates), _first_frame_index(x, num_tokens)
-    x = gated_residual(x, attention_beside_mlp(block, y, attention), gate, index=index)
+        gate, index = torch.cat(gates), _first_frame_index(x, num_tokens, *gates)
+    x = gated(x, block.proj_out(attention_beside_mlp(block, y, attention)), gate, index=index)
     return x[:, :video], x[:, video:]
 
 
 def _replacing_norm(
     module: Any,
-    hidden_states: Tensor,
-    emb: Tensor,
-    token_replace_emb: Tensor,
+    hidden_states: Tokens,
+    emb: PerSample,
+    token_replace_emb: PerSample,
     first_frame_num_tokens: int,
 ) -> tuple[Tensor, ...]:
-    x = hidden_states
+    x, count = (
+        hidden_states,
+        6 if type(module) is stock.HunyuanVideoTokenReplaceAdaLayerNormZero else 3,
+    )
     usual, replaced = (
-        module.linear(module.silu(e)).split(x.shape[-1], 1) for e in (emb, token_replace_emb)
+        module.linear(module.silu(e)).chunk(count, 1) for e in (emb, token_replace_emb)
     )
     shift, scale = torch.cat([usual[0], replaced[0]]), torch.cat([usual[1], replaced[1]])
-    y = modulated(module.norm, x, scale, shift, index=_first_frame_index(x, first_frame_num_tokens))
+    index = _first_frame_index(x, first_frame_num_tokens, usual[0], replaced[0])
+    y = modulated(module.norm, x, scale, shift, index=index)
     return y, *usual[2:], *replaced[2:]
 
 
@@ -107,36 +139,52 @@ def _replacing_norm(
 )
 def attention(
     attn: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables = None,
 ) -> tuple[Tensor, Tensor]:
     video, text, split = hidden_states, encoder_hidden_states, hidden_states.shape[1]
-    size, rope = attn.inner_dim // attn.heads, real_rope(image_rotary_emb, video)
-    x = joined(video, text) if attn.add_q_proj is None else video
-    own = stream([attn.to_q(x), attn.to_k(x), attn.to_v(x)], size, attn.norm_q, attn.norm_k, rope)
-    if attn.add_q_proj is None:  # One projection for both streams, but only the video turns.
-        q, k, v = own.q.new_empty(own.q.shape), own.k.new_empty(own.k.shape), own.v
-        for part, turn in ((slice(split), rope), (slice(split, None), None)):
-            out = q[:, part], k[:, part]
-            qk_norm_rope(
-                own.q[:, part],
-                own.k[:, part],
-                q_norm=own.q_norm,
-                k_norm=own.k_norm,
-                rope=turn,
-                out=out,
-            )
+    size, rope = (attn.heads, -1), real_rope(image_rotary_emb, video)
+    if attn.add_q_proj is None:
+        heads = _video_turns(
+            stream(project(attn, joined(video, text)), size, attn.norm_q, attn.norm_k), rope, split
+        )
     else:
-        added = [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
-        q, k, v = qkv(own, stream(added, size, attn.norm_added_q, attn.norm_added_k))
-    del own
-    y = attend(stock, attn, q, k, v, attention_mask)
+        own = stream(project(attn, video), size, attn.norm_q, attn.norm_k, rope)
+        heads = joint(
+            own, stream(project_added(attn, text), size, attn.norm_added_q, attn.norm_added_k)
+        )
+        del own
+    y = attend(stock, attn, *heads, attention_mask)
     y, text_y = y[:, :split], y[:, split:]
-    if getattr(attn, "to_out", None) is None:
-        return y, text_y
-    return project_out(attn, y), attn.to_add_out(text_y)
+    if getattr(attn, "to_out", None) is not None:
+        y = project_out(attn, y)
+    return y, text_y if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text_y)
+
+
+def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
+    """One projection serves both streams, but only the video's tokens are rotated."""
+    q, k, v, q_norm, k_norm, _ = both
+    parts = (slice(split), rope), (slice(split, None), None)
+    if q.dtype != k.dtype or q.shape != k.shape or q.dtype not in KERNEL_DTYPES:
+        q, k = (
+            torch.cat([rotated(x[:, part], norm, turn) for part, turn in parts], 1)
+            for x, norm in ((q, q_norm), (k, k_norm))
+        )
+        return q, k, v
+    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    for part, turn in parts:
+        out = q_out[:, part], k_out[:, part]
+        qk_norm_rope(q[:, part], k[:, part], q_norm=q_norm, k_norm=k_norm, rope=turn, out=out)
+    return q_out, k_out, v
+
+
+@Recipe(stock, "HunyuanVideoPatchEmbed", reviewed="c4a130f3")
+def tokens(module: Any, hidden_states: Floats) -> Tensor:
+    """Stock's stream stays transposed through all double blocks, which would slow each kernel."""
+    x = module.proj(hidden_states).flatten(2).transpose(1, 2)
+    return x.contiguous() if module.__dict__[MARK].dense_streams else x
 
 
 _GELU = ["torch.nn:GELU.forward"]
@@ -158,15 +206,18 @@ replacing_single_norm = Recipe(
 )(_replacing_norm)
 
 FAMILY = Family(
+    stock.HunyuanVideoTransformer3DModel,
     blocks=[
         double_block,
         single_block,
         replacing_double_block,
         replacing_single_block,
+        tokens,
         shared.ada_norm_continuous,
     ],
     parts=[
         *(attention, replacing_norm, replacing_single_norm),
         *(shared.ada_norm_zero, shared.ada_norm_single, *shared.MLP, *shared.NORMS),
     ],
+    dense_streams=True,
 )

@@ -8,52 +8,75 @@ from diffusers.models.transformers import transformer_ltx2 as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.parts.attention import Tables, across_heads, attend, project_out
-from ditfuse.models.parts.blocks import Tabled, modulated, residual_modulated
-from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
+from ditfuse.models.parts.attention import (
+    Stream,
+    Tables,
+    across_heads,
+    at_least_fp32,
+    attend,
+    project_out,
+    queries_and_keys,
+    rotated,
+)
+from ditfuse.models.parts.blocks import (
+    Operands,
+    Tabled,
+    gated,
+    modulated,
+    residual_modulated,
+    scaled,
+)
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.row.modulate import gated_residual, modulate
-from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.patching.arguments import Tokens
+from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.search import Family
+
+_STREAM = (
+    *("shift", "scale", "gate", "mlp_shift", "mlp_scale", "mlp_gate"),
+    *("text_shift", "text_scale", "text_gate"),  # Only the later models have these three.
+)
+_CROSS = ("to_video_scale", "to_video_shift", "to_audio_scale", "to_audio_shift")
 
 
-def _tabled(table: Tensor, temb: Tensor) -> Tabled:
-    return Tabled(temb.unflatten(2, (len(table), -1)), table.to(temb.device))
+def _tabled(table: Tensor, temb: Tensor, names: Sequence[str]) -> Tabled:
+    return Tabled(temb.unflatten(2, (len(table), -1)), table.to(temb.device), names)
 
 
 class _Stream:
     """The residual stream. Each branch is added in the kernel that normalises for the next one."""
 
     def __init__(self, x: Tensor, table: Tensor, temb: Tensor) -> None:
-        self.x, self.take = x, _tabled(table, temb)
-        self.pending: dict[str, Any] = {}
+        self.x, self.take = x, _tabled(table, temb, _STREAM)
+        self.pending: Operands = {}
 
-    def add(self, update: Tensor, gate: dict[str, Any] | None = None) -> None:
+    def add(self, update: Tensor, gate: Operands | None = None) -> None:
         self.pending = {"update": update, "gate": None, **(gate or {})}
 
-    def read(self, norm: nn.Module, modulation: dict[str, Any] | None = None) -> Tensor:
+    def read(self, norm: nn.Module, modulation: Operands | None = None) -> Tensor:
         pending, self.pending = self.pending, {}
         if not pending:
             return modulated(norm, self.x, **(modulation or {}))
         self.x, y = residual_modulated(self.x, module=norm, **pending, **(modulation or {}))
         return y
 
-    def attend_to_text(
-        self, norm: nn.Module, attn: nn.Module, adaptive: bool, text: Tensor, mask: Tensor | None
-    ) -> None:
-        y = self.read(norm, self.take(shift=6, scale=7) if adaptive else None)
-        y = attn(y, encoder_hidden_states=text, query_rotary_emb=None, attention_mask=mask)
-        self.add(y, self.take(gate=8) if adaptive else None)
+    def read_for_text(self, norm: nn.Module, adaptive: bool) -> Tensor:
+        return self.read(
+            norm, self.take(shift="text_shift", scale="text_scale") if adaptive else None
+        )
+
+    def add_from_text(self, update: Tensor, adaptive: bool) -> None:
+        self.add(update, self.take(gate="text_gate") if adaptive else None)
+
+    def modulated_text(self, text: Tensor, table: Tensor, temb: Tensor | None) -> Tensor:
+        if temb is not None:
+            take = _tabled(table, temb, ("shift", "scale"))
+            return scaled(text, **take(shift="shift", scale="scale"))
+        shift, scale = table.to(self.x.device, self.x.dtype).unbind(0)
+        return scaled(text, scale, shift)
 
     def finish(self, norm: nn.Module, mlp: nn.Module) -> Tensor:
-        y = mlp(self.read(norm, self.take(shift=3, scale=4)))
-        return gated_residual(self.x, y, **self.take(gate=5))
-
-
-def _modulated_text(text: Tensor, table: Tensor, temb: Tensor | None) -> Tensor:
-    if temb is not None:
-        return modulate(text, **_tabled(table, temb)(shift=0, scale=1))
-    shift, scale = table.to(text.device, text.dtype).unbind(0)
-    return modulate(text, scale, shift)
+        y = mlp(self.read(norm, self.take(shift="mlp_shift", scale="mlp_scale")))
+        return gated(self.x, y, **self.take(gate="mlp_gate"))
 
 
 @Recipe(
@@ -64,18 +87,18 @@ def _modulated_text(text: Tensor, table: Tensor, temb: Tensor | None) -> Tensor:
 )
 def block(
     block: Any,
-    hidden_states: Tensor,
-    audio_hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    audio_encoder_hidden_states: Tensor,
-    temb: Tensor,
-    temb_audio: Tensor,
-    temb_ca_scale_shift: Tensor,
-    temb_ca_audio_scale_shift: Tensor,
-    temb_ca_gate: Tensor,
-    temb_ca_audio_gate: Tensor,
-    temb_prompt: Tensor | None = None,
-    temb_prompt_audio: Tensor | None = None,
+    hidden_states: Tokens,
+    audio_hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    audio_encoder_hidden_states: Tokens,
+    temb: Tokens,
+    temb_audio: Tokens,
+    temb_ca_scale_shift: Tokens,
+    temb_ca_audio_scale_shift: Tokens,
+    temb_ca_gate: Tokens,
+    temb_ca_audio_gate: Tokens,
+    temb_prompt: Tokens | None = None,
+    temb_prompt_audio: Tokens | None = None,
     video_rotary_emb: Tables = None,
     audio_rotary_emb: Tables = None,
     ca_video_rotary_emb: Tables = None,
@@ -99,7 +122,7 @@ def block(
         (video, block.norm1, block.attn1, video_rotary_emb, self_attention_mask),
         (audio, block.audio_norm1, block.audio_attn1, audio_rotary_emb, audio_self_attention_mask),
     ):
-        y = part.read(norm, part.take(shift=0, scale=1))
+        y = part.read(norm, part.take(shift="shift", scale="scale"))
         options = perturbation if block.perturbed_attn else {}
         y = attn(
             hidden_states=y,
@@ -108,59 +131,63 @@ def block(
             attention_mask=mask,
             **options,
         )
-        part.add(y, part.take(gate=2))
+        part.add(y, part.take(gate="gate"))
 
-    text, audio_text = encoder_hidden_states, audio_encoder_hidden_states
+    text, y = encoder_hidden_states, video.read_for_text(block.norm2, block.video_cross_attn_adaln)
     if block.cross_attn_adaln:
-        text = _modulated_text(text, block.prompt_scale_shift_table, temb_prompt)
-        audio_text = _modulated_text(
-            audio_text, block.audio_prompt_scale_shift_table, temb_prompt_audio
-        )
-    video.attend_to_text(
-        block.norm2, block.attn2, block.video_cross_attn_adaln, text, encoder_attention_mask
+        text = video.modulated_text(text, block.prompt_scale_shift_table, temb_prompt)
+    y = block.attn2(
+        y, encoder_hidden_states=text, query_rotary_emb=None, attention_mask=encoder_attention_mask
     )
-    audio.attend_to_text(
-        block.audio_norm2,
-        block.audio_attn2,
-        block.audio_cross_attn_adaln,
-        audio_text,
-        audio_encoder_attention_mask,
+    video.add_from_text(y, block.video_cross_attn_adaln)
+
+    text = audio_encoder_hidden_states
+    y = audio.read_for_text(block.audio_norm2, block.audio_cross_attn_adaln)
+    if block.cross_attn_adaln:
+        text = audio.modulated_text(text, block.audio_prompt_scale_shift_table, temb_prompt_audio)
+    y = block.audio_attn2(
+        y,
+        encoder_hidden_states=text,
+        query_rotary_emb=None,
+        attention_mask=audio_encoder_attention_mask,
     )
+    audio.add_from_text(y, block.audio_cross_attn_adaln)
 
     if use_a2v_cross_attention or use_v2a_cross_attention:
         v, a = video.read(block.audio_to_video_norm), audio.read(block.video_to_audio_norm)
-        v_table, a_table = (
-            block.video_a2v_cross_attn_scale_shift_table,
-            block.audio_a2v_cross_attn_scale_shift_table,
-        )
-        v_take, a_take = (
-            _tabled(v_table[:4], temb_ca_scale_shift),
-            _tabled(a_table[:4], temb_ca_audio_scale_shift),
-        )
+        v_table = block.video_a2v_cross_attn_scale_shift_table
+        a_table = block.audio_a2v_cross_attn_scale_shift_table
+        v_take = _tabled(v_table[:4], temb_ca_scale_shift, _CROSS)
+        a_take = _tabled(a_table[:4], temb_ca_audio_scale_shift, _CROSS)
         if use_a2v_cross_attention:
             y = block.audio_to_video_attn(
-                modulate(v, **v_take(scale=0, shift=1)),
-                encoder_hidden_states=modulate(a, **a_take(scale=0, shift=1)),
+                scaled(v, **v_take(scale="to_video_scale", shift="to_video_shift")),
+                encoder_hidden_states=scaled(
+                    a, **a_take(scale="to_video_scale", shift="to_video_shift")
+                ),
                 query_rotary_emb=ca_video_rotary_emb,
                 key_rotary_emb=ca_audio_rotary_emb,
                 attention_mask=a2v_cross_attention_mask,
             )
-            video.add(y, _tabled(v_table[4:], temb_ca_gate)(gate=0))
+            video.add(y, _tabled(v_table[4:], temb_ca_gate, ["gate"])(gate="gate"))
         if use_v2a_cross_attention:
             y = block.video_to_audio_attn(
-                modulate(a, **a_take(scale=2, shift=3)),
-                encoder_hidden_states=modulate(v, **v_take(scale=2, shift=3)),
+                scaled(a, **a_take(scale="to_audio_scale", shift="to_audio_shift")),
+                encoder_hidden_states=scaled(
+                    v, **v_take(scale="to_audio_scale", shift="to_audio_shift")
+                ),
                 query_rotary_emb=ca_audio_rotary_emb,
                 key_rotary_emb=ca_video_rotary_emb,
                 attention_mask=v2a_cross_attention_mask,
             )
-            audio.add(y, _tabled(a_table[4:], temb_ca_audio_gate)(gate=0))
+            audio.add(y, _tabled(a_table[4:], temb_ca_audio_gate, ["gate"])(gate="gate"))
         del v, a
     return video.finish(block.norm3, block.ff), audio.finish(block.audio_norm3, block.audio_ff)
 
 
-def _rope(attn: Any, tables: Sequence[Tensor]) -> Rope:
-    cos, sin = tables[0].float(), tables[1].float()
+def _rope(attn: Any, tables: Sequence[Tensor], like: Tensor) -> Rope:
+    """Split tables say themselves how many heads they turn, and that may not be `attn.heads`."""
+    cos, sin = at_least_fp32(tables, like)
     if attn.rope_type == "split":
         return Rope(cos.transpose(1, 2), sin.transpose(1, 2), "half", rounding="addcmul")
     return Rope(cos.unflatten(2, (attn.heads, -1)), sin.unflatten(2, (attn.heads, -1)))
@@ -170,16 +197,26 @@ def _queries_and_keys(
     attn: Any, q: Tensor, k: Tensor, q_tables: Tables, k_tables: Tables
 ) -> tuple[Tensor, Tensor]:
     if q_tables is None:
-        return attn.norm_q(q).unflatten(2, (attn.heads, -1)), attn.norm_k(k).unflatten(
-            2, (attn.heads, -1)
-        )
-    q, q_norm = across_heads(attn.norm_q, q, attn.heads)
-    k, k_norm = across_heads(attn.norm_k, k, attn.heads)
+        return modulated(attn.norm_q, q), modulated(attn.norm_k, k)
+    q_rope = _rope(attn, q_tables, q)
+    k_rope = q_rope if k_tables is None else _rope(attn, k_tables, k)
+    q, q_norm = across_heads(attn.norm_q, q, q_rope.cos.shape[2])
+    k, k_norm = across_heads(attn.norm_k, k, k_rope.cos.shape[2])
     if k_tables is None:
-        return qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=_rope(attn, q_tables))
-    return apply_rope(q, _rope(attn, q_tables), norm=q_norm), apply_rope(
-        k, _rope(attn, k_tables), norm=k_norm
-    )
+        q, k, _ = queries_and_keys(Stream(q, k, k, q_norm, k_norm, q_rope))
+    else:
+        q, k = rotated(q, q_norm, q_rope), rotated(k, k_norm, k_rope)
+    return q.flatten(2), k.flatten(2)
+
+
+def _knows_tables(attn: Any, x: Tensor, tables: Tables) -> bool:
+    """Stock reshapes `x` to fit split tables, so they must have its samples and tokens."""
+    if tables is None:
+        return True
+    shape = tables[0].shape
+    if attn.rope_type == "split":
+        return len(shape) == 4 and (shape[0], shape[2]) == x.shape[:2]
+    return attn.rope_type == "interleaved" and len(shape) == 3
 
 
 @Recipe(
@@ -191,16 +228,20 @@ def _queries_and_keys(
 )
 def attention(
     attn: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor | None = None,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens | None = None,
     attention_mask: Tensor | None = None,
     query_rotary_emb: Tables = None,
     key_rotary_emb: Tables = None,
+    *,
     perturbation_mask: Tensor | None = None,
     all_perturbed: Any = None,
-) -> Tensor:
+) -> Tensor | Declined:
     x, mask = hidden_states, attention_mask
     context = x if encoder_hidden_states is None else encoder_hidden_states
+    key_tables = query_rotary_emb if key_rotary_emb is None else key_rotary_emb
+    if not (_knows_tables(attn, x, query_rotary_emb) and _knows_tables(attn, context, key_tables)):
+        return Declined("its rotary tables are not of a kind and shape that the recipe knows")
     if mask is not None:
         prepared = attn.prepare_attention_mask(mask, context.shape[1], context.shape[0])
         mask = prepared.view(context.shape[0], attn.heads, -1, prepared.shape[-1])
@@ -209,20 +250,23 @@ def attention(
     # The linears run in stock's order, which offloading relies on to fetch weights ahead.
     perturbs = type(attn.processor) is stock.LTX2PerturbedAttnProcessor
     y = v = attn.to_v(context) if perturbs else x
-    if all_perturbed is None:
+    if perturbs and all_perturbed is None:
         all_perturbed = perturbation_mask is not None and torch.all(perturbation_mask == 0)
     if not (perturbs and all_perturbed):
         q, k = attn.to_q(x), attn.to_k(context)
         v = v if perturbs else attn.to_v(context)
         q, k = _queries_and_keys(attn, q, k, query_rotary_emb, key_rotary_emb)
-        y = attend(stock, attn, q, k, v.unflatten(2, (attn.heads, -1)), mask)
+        q, k, by_head = (part.unflatten(2, (attn.heads, -1)) for part in (q, k, v))
+        y = attend(stock, attn, q, k, by_head, mask)
         if perturbs and perturbation_mask is not None:
             y = torch.lerp(v, y, perturbation_mask)
 
     if logits is not None:
         gates = (2.0 * logits.sigmoid())[..., None]
-        y = modulate(y.unflatten(2, (attn.heads, -1)), gates, plus_one=False).flatten(2)
+        y = scaled(y.unflatten(2, (attn.heads, -1)), gates, plus_one=False).flatten(2)
     return project_out(attn, y)
 
 
-FAMILY = Family(blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS])
+FAMILY = Family(
+    stock.LTX2VideoTransformer3DModel, blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS]
+)

@@ -1,52 +1,84 @@
 """Wan 2.1 and 2.2: text and image to video, with a timestep for each sample or each token."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import torch
 from diffusers.models.transformers import transformer_wan as stock
 from torch import Tensor, nn
 
 from ditfuse.models import shared
-from ditfuse.models.parts.attention import Stream, Tables, across_heads, attend, project_out, qkv
-from ditfuse.models.parts.blocks import Tabled, modulated, residual_modulated
+from ditfuse.models.parts.attention import (
+    Stream,
+    Tables,
+    across_heads,
+    attend,
+    project_out,
+    queries_and_keys,
+)
+from ditfuse.models.parts.blocks import (
+    Tabled,
+    gated,
+    modulated,
+    residual_modulated,
+)
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.row.modulate import gated_residual
-from ditfuse.patching.forwards import untouched
-from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.patching.arguments import Axes, Tokens
+from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.search import Family
+from ditfuse.patching.skipping import may_skip
+from ditfuse.patching.views import reused
 
 _TEXT_TOKENS = 512  # Any context before these is the image's.
+_PARAMETERS = ("shift", "scale", "gate", "mlp_shift", "mlp_scale", "mlp_gate")
 
 
 @Recipe(stock, "WanTransformerBlock", reviewed="17ee444e")
 def block(
     block: Any,
-    hidden_states: Tensor,
+    hidden_states: Tokens,
     encoder_hidden_states: Tensor,
-    temb: Tensor,
+    temb: Annotated[Tensor, Axes(3, 4)],
     rotary_emb: Sequence[Tensor],
-) -> Tensor:
-    x = hidden_states
-    take = Tabled(temb if temb.dim() == 4 else temb[:, None], block.scale_shift_table[0].float())
+) -> Tensor | Declined:
+    x, table = hidden_states, block.scale_shift_table
+    if temb.shape[-2] != len(_PARAMETERS) or table.dtype == torch.float64:
+        return Declined("its parameters are not six sets of a kernel's dtype")
+    take = Tabled(temb if temb.dim() == 4 else temb[:, None], table[0].float(), _PARAMETERS)
 
-    y = modulated(block.norm1, x, upcast=True, **take(shift=0, scale=1))
+    y = modulated(block.norm1, x, upcast=True, **take(shift="shift", scale="scale"))
     y = block.attn1(y, None, None, rotary_emb)
-    if untouched(block.norm2, nn.Identity):
-        x = y = gated_residual(x, y, **take(gate=2))
+    if may_skip(block.norm2, nn.Identity):
+        x = y = gated(x, y, dtype=x.dtype, **take(gate="gate"))
     else:
-        x, y = residual_modulated(x, y, module=block.norm2, upcast=True, **take(gate=2))
+        x, y = residual_modulated(x, y, module=block.norm2, upcast=True, **take(gate="gate"))
     y = block.attn2(y, encoder_hidden_states, None, None)
-    x, y = residual_modulated(x, y, None, block.norm3, upcast=True, **take(shift=3, scale=4))
-    return gated_residual(x, block.ffn(y), **take(gate=5))
+    for_mlp = take(shift="mlp_shift", scale="mlp_scale")
+    x, y = residual_modulated(x, y, None, block.norm3, upcast=True, **for_mlp)
+    return gated(_narrow(x), _narrow(block.ffn(y)), dtype=x.dtype, **take(gate="mlp_gate"))
+
+
+def _narrow(x: Tensor) -> Tensor:
+    """What stock's `x.float()` changes: a kernel widens all other dtypes itself."""
+    return x.float() if x.dtype == torch.float64 else x
+
+
+def _rope(cos: Tensor, sin: Tensor) -> Rope:
+    """The tables hold each value twice, and broadcast to `[B, S, H, d]`."""
+    missing_axes = (None,) * (4 - cos.dim())
+    return Rope(cos[missing_axes][..., 0::2], sin[missing_axes][..., 1::2])
 
 
 @Recipe(stock, "WanAttention", processors=["WanAttnProcessor"], reviewed="6c0cc431")
 def attention(
     attn: Any,
-    hidden_states: Tensor,
+    hidden_states: Tokens,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
     rotary_emb: Tables = None,
-) -> Tensor:
+) -> Tensor | Declined:
+    if rotary_emb is not None and rotary_emb[0].dtype != rotary_emb[1].dtype:
+        return Declined("its rotary tables differ in dtype")
     context, image, heads = encoder_hidden_states, None, (attn.heads, -1)
     if attn.add_k_proj is not None:
         split = context.shape[1] - _TEXT_TOKENS
@@ -54,22 +86,28 @@ def attention(
 
     q, k, v = stock._get_qkv_projections(attn, hidden_states, context)
     if rotary_emb is None:
-        q, k, v = (x.unflatten(2, heads) for x in (attn.norm_q(q), attn.norm_k(k), v))
+        q, k, v = (
+            x.unflatten(2, heads) for x in (modulated(attn.norm_q, q), modulated(attn.norm_k, k), v)
+        )
     else:
         q, q_norm = across_heads(attn.norm_q, q, attn.heads)
         k, k_norm = across_heads(attn.norm_k, k, attn.heads)
-        rope = Rope(rotary_emb[0][..., 0::2], rotary_emb[1][..., 1::2])
-        q, k, v = qkv(Stream(q, k, v.unflatten(2, heads), q_norm, k_norm, rope))
+        rope = reused(_rope, rotary_emb)
+        q, k, v = queries_and_keys(
+            Stream(q, k, v.unflatten(2, heads), q_norm, k_norm, rope), in_fp32=False
+        )
 
     from_image = None
     if image is not None:
         image_k, image_v = stock._get_added_kv_projections(attn, image)
-        image_k = attn.norm_added_k(image_k)
+        image_k = modulated(attn.norm_added_k, image_k)
         from_image = attend(
             stock, attn, q, image_k.unflatten(2, heads), image_v.unflatten(2, heads), parallel=False
         )
     y = attend(stock, attn, q, k, v, attention_mask, parallel=context is None)
-    return project_out(attn, y if from_image is None else gated_residual(y, from_image))
+    return project_out(attn, y if from_image is None else gated(y, from_image))
 
 
-FAMILY = Family(blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS])
+FAMILY = Family(
+    stock.WanTransformer3DModel, blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS]
+)

@@ -7,42 +7,48 @@ from diffusers.models.transformers import transformer_z_image as stock
 from torch import Tensor
 
 from ditfuse.models import shared
-from ditfuse.models.parts.attention import attend, project_out, qkv, stream
+from ditfuse.models.parts.attention import (
+    attend,
+    project,
+    project_out,
+    queries_and_keys,
+    stream,
+)
 from ditfuse.models.parts.blocks import (
-    absorb,
     choice_index,
+    gated,
     modulated,
     per_sample,
     residual_modulated,
 )
-from ditfuse.ops.activation import swiglu
+from ditfuse.models.parts.mlp import gated_silu
+from ditfuse.models.parts.norms import absorb
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.row.modulate import gated_residual
-from ditfuse.patching.recipe import Family, Recipe
+from ditfuse.patching.arguments import Floats, PerSample, Tokens
+from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.search import Family
 from ditfuse.patching.views import reused
 
 
 @Recipe(stock, "ZImageTransformerBlock", restates=["select_per_token"], reviewed="5060ae5b")
 def block(
     block: Any,
-    x: Tensor,
+    x: Tokens,
     attn_mask: Tensor | None,
     freqs_cis: Tensor,
-    adaln_input: Tensor | None = None,
+    adaln_input: PerSample | None = None,
     noise_mask: Tensor | None = None,
-    adaln_noisy: Tensor | None = None,
-    adaln_clean: Tensor | None = None,
+    adaln_noisy: PerSample | None = None,
+    adaln_clean: PerSample | None = None,
 ) -> Tensor:
-    index = None
-    if not block.modulation:  # Multiplying by one is exact, and saves compiling three more kernels.
-        scale = ff_scale = x.new_zeros(x.shape[-1])
-        gate = ff_gate = x.new_ones(x.shape[-1])
-    else:
+    index = scale = gate = ff_scale = ff_gate = None
+    if block.modulation:
         if noise_mask is None:
             (packed,) = per_sample(block.adaLN_modulation(adaln_input))
         else:
-            packed = torch.cat([block.adaLN_modulation(t) for t in (adaln_noisy, adaln_clean)])
-            index = choice_index(noise_mask != 1, x)
+            noisy = block.adaLN_modulation(adaln_noisy)
+            packed = torch.cat([noisy, block.adaLN_modulation(adaln_clean)])
+            index = choice_index(noise_mask != 1, noisy.shape[0], packed.shape[0])
         scale, gate, ff_scale, ff_gate = packed.chunk(4, -1)
         gate, ff_gate = gate.tanh(), ff_gate.tanh()
 
@@ -52,30 +58,34 @@ def block(
     )
     x, y = residual_modulated(x, y, gate, block.ffn_norm1, ff_scale, update_norm=norm, index=index)
     y, norm = absorb(block.ffn_norm2, block.feed_forward(y))
-    return gated_residual(x, y, ff_gate, update_norm=norm, index=index)
+    return gated(x, y, ff_gate, update_norm=norm, index=index)
 
 
 @Recipe(stock, "Attention", processors=["ZSingleStreamAttnProcessor"], reviewed="cff13b34")
 def attention(
     attn: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: None = None,
+    hidden_states: Tokens,
+    encoder_hidden_states: object = None,
     attention_mask: Tensor | None = None,
     freqs_cis: Tensor | None = None,
-) -> Tensor:
+) -> Tensor | Declined:
     x, mask = hidden_states, attention_mask
+    if freqs_cis is not None and not freqs_cis.is_complex():
+        return Declined("its rotary table is not complex")
     if mask is not None and mask.dim() == 2:
         mask = mask[:, None, None]
     rope = None if freqs_cis is None else reused(Rope.from_complex, (freqs_cis,))
-    projections = [attn.to_q(x), attn.to_k(x), attn.to_v(x)]
-    size = projections[0].shape[-1] // attn.heads
-    heads = qkv(stream(projections, size, attn.norm_q, attn.norm_k, rope))
-    return project_out(attn, attend(stock, attn, *heads, mask))
+    own = stream(project(attn, x), (attn.heads, -1), attn.norm_q, attn.norm_k, rope)
+    q, k, v = queries_and_keys(own)
+    del own
+    return project_out(attn, attend(stock, attn, q, k if k.dtype == q.dtype else k.to(q), v, mask))
 
 
 @Recipe(stock, "FeedForward", restates=["FeedForward._forward_silu_gating"], reviewed="c4df0ac0")
-def feed_forward(module: Any, x: Tensor) -> Tensor:
-    return module.w2(swiglu(module.w1(x), module.w3(x)))
+def feed_forward(module: Any, x: Floats) -> Tensor:
+    return module.w2(gated_silu(module.w1(x), module.w3(x)))
 
 
-FAMILY = Family(blocks=[block], parts=[attention, feed_forward, *shared.NORMS])
+FAMILY = Family(
+    stock.ZImageTransformer2DModel, blocks=[block], parts=[attention, feed_forward, *shared.NORMS]
+)

@@ -1,15 +1,14 @@
 """Activations, plain and gated. In the formulas, `[z]` is z rounded to the input's dtype."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ditfuse.ops import checks
-from ditfuse.runtime import selfcheck
-from ditfuse.runtime.call import Plan, Probe, Result
+from ditfuse.ops import checks, orders
+from ditfuse.runtime.call import Plan, Result
 from ditfuse.runtime.launch import (
     Launch,
     Rows,
@@ -20,6 +19,12 @@ from ditfuse.runtime.launch import (
 )
 from ditfuse.runtime.operator import Operator
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_erf": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+"""Each name that the kernel knows, with its reference."""
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 
 
@@ -27,7 +32,7 @@ class ActivationCall(NamedTuple):
     gate: Tensor
     up: Tensor | None
     function: str
-    # `gate` holds both. Splitting it takes as long as a launch, so that waits.
+    # `gate` holds both halves. The kernel splits it, because two views cost as much as a launch.
     packed: bool = False
 
     def labels(self) -> Sequence[str]:
@@ -46,6 +51,7 @@ class ActivationCall(NamedTuple):
 
     def check(self) -> list[Result]:
         gate, up, *_ = self.unpacked()
+        checks.check_choice("function", self.function, tuple(ACTIVATIONS))
         checks.check_float(self.labels()[0], gate)
         if up is not None:
             if up.dtype != gate.dtype:
@@ -55,16 +61,13 @@ class ActivationCall(NamedTuple):
 
     def reference(self) -> list[Tensor]:
         gate, up, *_ = self.unpacked()
-        if self.function == "silu":
-            y = F.silu(gate)
-        else:
-            y = F.gelu(gate, approximate="tanh" if self.function == "gelu_tanh" else "none")
+        y = ACTIVATIONS[self.function](gate)
         return [y if up is None else y * up]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
         from ditfuse.kernels.activation import activation_kernel
 
-        if reason := checks.float64_reason(self):
+        if reason := checks.dtype_reason(self):
             return reason
         gate = self.unpacked().gate
         shape, tensors = gate.shape or (1,), (gate, self.up, outs[0])
@@ -76,24 +79,10 @@ class ActivationCall(NamedTuple):
             for t, s in zip(tensors, strides)
         ]
         second_half = vectored(rows.width * gate.stride(-1), tile.vector) if self.packed else None
-        arguments = (rows.extent(tile), second_half, self.function, *tile[:3])
+        erf = orders.erf(gate.device) if self.function == "gelu_erf" else None
+        arguments = (rows.extent(tile), second_half, self.function, erf, *tile[:3])
         launch = Launch(activation_kernel, rows.programs(tile), tile.warps, operands, arguments)
-        probe = (self.function, gate.dtype, self.up is not None, self.packed)
-        return Plan(launch, [Probe(self.function, activates_as_pytorch, probe)])
-
-
-def activates_as_pytorch(
-    device: torch.device, function: str, dtype: torch.dtype, split: bool, packed: bool
-) -> bool:
-    """Tries every 16-bit value, in a shape that needs no other kernel than a model's MLP."""
-    if dtype == torch.float32:
-        x = selfcheck.sample(64, 1024, dtype, device)
-    else:
-        patterns = torch.arange(-(2**15), 2**15, device="cpu").to(torch.int16)
-        x = patterns.view(dtype).view(64, 1024).to(device)
-    up = torch.ones_like(x)
-    gate = torch.cat([x, up], 1) if packed else x
-    return selfcheck.kernel_matches(ActivationCall(gate, up if split else None, function, packed))
+        return Plan(launch, elementwise=True)
 
 
 SWIGLU = Operator("swiglu", ActivationCall)

@@ -49,9 +49,11 @@ def out_pair(out: object) -> Sequence[Tensor | None]:
     return out
 
 
-def float64_reason(fields: Iterable[object]) -> str | None:
-    if any(isinstance(field, Tensor) and field.dtype == torch.float64 for field in fields):
-        return "the kernels have no float64"
+def dtype_reason(operands: Iterable[object]) -> str | None:
+    """Why no kernel can compute with these operands, if none can."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand.dtype not in KERNEL_DTYPES:
+            return f"the kernels have no {str(operand.dtype).removeprefix('torch.')}"
     return None
 
 

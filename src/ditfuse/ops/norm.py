@@ -1,6 +1,8 @@
 """`Norm`, the description of a normalisation that other ops fuse, and its reference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -12,11 +14,9 @@ from ditfuse.ops.checks import at_least_float32, check_choice, check_float
 _KINDS = ("layer", "rms")
 _ROUNDINGS = ("output", "before_weight", "fp32")
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
-_DIFFUSERS_NORMS = {"RMSNorm": ("rms", "before_weight"), "FP32LayerNorm": ("layer", "fp32")}
-_TORCH_NORMS = {nn.LayerNorm: ("layer", "output"), nn.RMSNorm: ("rms", "output")}
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Norm:
     """A normalisation over the last axis, with fp32 statistics.
 
@@ -27,6 +27,8 @@ class Norm:
     - `"before_weight"`: `[[[n]·weight] + bias]`, as in diffusers' `RMSNorm`. An fp32 weight keeps
       the result in fp32.
     - `"fp32"`: `n·weight + bias` stays in fp32 into the next stage, as in Wan's blocks.
+
+    `width` says how many elements share their statistics, where no weight or bias says it.
     """
 
     kind: str
@@ -34,12 +36,13 @@ class Norm:
     weight: Tensor | None = None
     bias: Tensor | None = None
     rounding: str = "output"
+    width: int | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS or self.rounding not in _ROUNDINGS:
             check_choice("kind", self.kind, _KINDS)
             check_choice("rounding", self.rounding, _ROUNDINGS)
-        if not isinstance(self.eps, (int, float)) or not self.eps >= 0:
+        if not isinstance(self.eps, (float, int, Real)) or not self.eps >= 0:
             raise ValueError(f"eps is {self.eps!r}; expected a number that is 0 or more")
 
     @classmethod
@@ -48,41 +51,77 @@ class Norm:
 
         diffusers' `FP32LayerNorm` gives `rounding="fp32"`.
         """
-        source: Any = module
-        module_type = type(module)
-        form = _TORCH_NORMS.get(module_type)
-        if form is None and module_type.__module__ == "diffusers.models.normalization":
-            form = _DIFFUSERS_NORMS.get(module_type.__name__)
-        if form is None:
+        reader = reader_of(type(module))
+        if reader is None:
             raise TypeError(
-                f"module is a {module_type.__qualname__}; expected torch's LayerNorm or RMSNorm, "
+                f"module is a {type(module).__qualname__}; expected torch's LayerNorm or RMSNorm, "
                 "or diffusers' RMSNorm or FP32LayerNorm"
             )
-        kind, rounding = form
-        shape = source.dim if rounding == "before_weight" else source.normalized_shape
-        if len(shape) != 1:
-            raise ValueError(f"module normalises over {list(shape)}; expected a single axis")
-        weight, bias = source.weight, None if module_type is nn.RMSNorm else source.bias
-        return cls(kind, _FLOAT32_EPS if source.eps is None else source.eps, weight, bias, rounding)
+        norm = reader(module)
+        if norm is None:
+            raise ValueError(f"module is {module}; expected a single axis to normalise over")
+        return norm
 
 
-NormFields = tuple[Tensor | None, Tensor | None, str, float, str]
-_NO_NORM: NormFields = (None, None, "", 0.0, "")
+Reader = Callable[[Any], Norm | None]
+"""Gives a module's norm, or None if it spans several axes."""
 
 
-def to_fields(name: str, norm: Norm | None) -> NormFields:
-    """Weight, bias, kind, eps and rounding: a registered op takes no objects."""
-    if norm is None:
-        return _NO_NORM
+def _parameter(module: Any, name: str) -> Tensor | None:
+    """`getattr`, which costs a module a microsecond for a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def _read(module: Any, kind: str, rounding: str) -> Norm | None:
+    if len(shape := module.normalized_shape) != 1:
+        return None
+    eps = _FLOAT32_EPS if (eps := module.eps) is None else eps
+    bias = _parameter(module, "bias") if kind == "layer" else None
+    return Norm(kind, eps, _parameter(module, "weight"), bias, rounding, shape[0])
+
+
+def _read_diffusers_rms(module: Any) -> Norm | None:
+    if len(module.dim) != 1:
+        return None
+    weight = _parameter(module, "weight")
+    bias = None if weight is None else _parameter(module, "bias")  # It ignores a lone bias.
+    return Norm("rms", module.eps, weight, bias, "before_weight", module.dim[0])
+
+
+READERS: dict[tuple[str, str], Reader] = {
+    (nn.LayerNorm.__module__, "LayerNorm"): lambda module: _read(module, "layer", "output"),
+    (nn.RMSNorm.__module__, "RMSNorm"): lambda module: _read(module, "rms", "output"),
+    ("diffusers.models.normalization", "FP32LayerNorm"): lambda m: _read(m, "layer", "fp32"),
+    ("diffusers.models.normalization", "RMSNorm"): _read_diffusers_rms,
+}
+"""The known norms by module and class name, so that none is imported. A family may add its own."""
+
+
+def reader_of(module_type: type) -> Reader | None:
+    return READERS.get((module_type.__module__, module_type.__name__))
+
+
+NormFields = tuple[Tensor | None, Tensor | None, str, float, str, int | None]
+NO_NORM: NormFields = (None, None, "", 0.0, "", None)
+
+
+def to_fields(name: str, norm: Norm) -> NormFields:
+    """Weight, bias, kind, eps, rounding and width: a registered op takes no objects."""
     if not isinstance(norm, Norm):
         raise TypeError(f"{name} is a {type(norm).__name__}; expected a Norm, as from Norm.of")
-    return norm.weight, norm.bias, norm.kind, float(norm.eps), norm.rounding
+    return norm.weight, norm.bias, norm.kind, float(norm.eps), norm.rounding, norm.width
 
 
 def from_fields(
-    weight: Tensor | None, bias: Tensor | None, kind: str, eps: float, rounding: str
+    weight: Tensor | None,
+    bias: Tensor | None,
+    kind: str,
+    eps: float,
+    rounding: str,
+    width: int | None,
 ) -> Norm | None:
-    return Norm(kind, eps, weight, bias, rounding) if kind else None
+    return Norm(kind, eps, weight, bias, rounding, width) if kind else None
 
 
 def check_parameters(prefix: str, norm: Norm, width: int) -> None:
@@ -93,6 +132,11 @@ def check_parameters(prefix: str, norm: Norm, width: int) -> None:
                 raise ValueError(
                     f"{prefix}{name} has shape {list(parameter.shape)}; expected [{width}]"
                 )
+    # diffusers' RMSNorm takes rows of any width if it has no weight, so its `Norm` does too.
+    if norm.width not in (None, width) and norm.rounding != "before_weight":
+        raise ValueError(
+            f"{prefix or 'norm.'}width is {norm.width}; expected {width}, like the rows"
+        )
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
@@ -106,13 +150,19 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
         y = y.to(x.dtype) if weight is None else y.to(weight.dtype) * weight
         return y if bias is None else y + bias
 
-    rms_with_bias = norm.kind == "rms" and bias is not None
-    mixed = any(p is not None and p.dtype != x.dtype for p in (weight, bias))
-    y = at_least_float32(x) if norm.rounding == "fp32" or mixed or rms_with_bias else x
-    weight, bias = (None if p is None else p.to(y.dtype) for p in (weight, bias))
+    if x.is_meta:  # Meta tensors stand for a GPU's here, whose norms give contiguous results.
+        x = x.contiguous()
+    dtype = x.dtype
+    mixed = (weight is not None and weight.dtype != dtype) or (
+        bias is not None and (bias.dtype != dtype or norm.kind == "rms")
+    )
+    widened = mixed or norm.rounding == "fp32"
+    if widened:
+        x = at_least_float32(x)
+        weight, bias = (None if p is None else p.to(x.dtype) for p in (weight, bias))
     if norm.kind == "layer":
-        y = F.layer_norm(y, width, weight, bias, norm.eps)
+        y = F.layer_norm(x, width, weight, bias, norm.eps)
     else:
-        y = F.rms_norm(y, width, weight, norm.eps)
+        y = F.rms_norm(x, width, weight, norm.eps)
         y = y if bias is None else y + bias
-    return y.to(x.dtype) if norm.rounding == "output" else y
+    return y.to(dtype) if widened and norm.rounding == "output" else y

@@ -1,12 +1,13 @@
 """Plans a norm stage: PyTorch's order of addition, the tile that suits it, and its self-check."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ditfuse.ops import orders
 from ditfuse.ops.norm import Norm
 from ditfuse.runtime import choice, selfcheck
 from ditfuse.runtime.call import Probe
@@ -46,7 +47,11 @@ class NormStage:
     kind: str
     rounding: str
     width: int
-    tree: MeanTree | None
+    columns: int
+    """The width, padded to a power of two."""
+    tree: MeanTree | None = None
+    merge: str | None = None
+    idle_warps: bool = False
 
 
 class PlannedNorm(NamedTuple):
@@ -70,15 +75,19 @@ def _mean_factor(rows: int, width: int) -> float:
     return (count / total).item()
 
 
-def plan_norm(norm: Norm | None, x: Tensor, width: int) -> PlannedNorm:
-    """The stage that normalises each `width` elements of `x`."""
+def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) -> PlannedNorm:
+    """The stage that normalises each `width` elements of `x`, which need not have data."""
     if norm is None:
         return PlannedNorm()
     rows = x.numel() // width
     by_mean = (norm.kind, norm.rounding) == ("rms", "before_weight")
     tree = mean_tree(rows, width) if by_mean else None
     dtype = torch.float32 if by_mean or norm.rounding == "fp32" else x.dtype
-    probe_stage = NormStage(norm.kind, "output", width, tree)
+    stage = NormStage(norm.kind, norm.rounding, width, max(power_of_two(width), 4), tree)
+    if norm.kind == "layer":
+        idle_warps = width <= 256 and orders.has_idle_warps(device, max(stage.columns, 128))
+        stage = replace(stage, merge=orders.merge(device), idle_warps=idle_warps)
+    probe_stage = replace(stage, rounding="output")
     probe_rows = rows if by_mean and rows < _FULL_BLOCK_ROWS else _PROBE_ROWS
     name = f"{norm.kind} norm of width {width}"
     doubt: Probe | str = Probe(name, has_pytorch_statistics, (probe_stage, dtype, probe_rows))
@@ -89,7 +98,7 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int) -> PlannedNorm:
     elif not by_mean and any(t.data_ptr() % (4 * t.element_size()) for t in read_in_place):
         doubt = "PyTorch normalises misaligned memory in another order, so it does the norm"
     numbers = (float(norm.eps), _mean_factor(rows, width) if by_mean else 0.0)
-    return PlannedNorm(NormStage(norm.kind, norm.rounding, width, tree), numbers, (doubt,))
+    return PlannedNorm(stage, numbers, (doubt,))
 
 
 def reduction_tile(stage: NormStage, itemsize: int, crowded: bool = False) -> Tile:
@@ -97,7 +106,7 @@ def reduction_tile(stage: NormStage, itemsize: int, crowded: bool = False) -> Ti
 
     A `crowded` kernel has many operands to hold, and gives that up for more threads.
     """
-    columns = max(power_of_two(stage.width), 4)
+    columns = stage.columns
     if columns <= 512:
         return Tile(TILE_ELEMENTS // columns, columns, VECTOR_BYTES // itemsize, 4)
     if crowded and columns >= 4096 and not stage.tree:

@@ -8,7 +8,11 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
+from ditfuse.patching.forwards import stock_of
+
+UNREADABLE = "unreadable"
 _NOT_BEHAVIOUR = {"annotation", "returns", "type_comment", "ctx", "kind"}
 
 
@@ -30,17 +34,23 @@ def _tokens(node: object) -> Iterator[str]:
         yield str(node)
 
 
-def _source_tokens(function: object) -> Iterator[str]:
-    try:
+def _source_tokens(function: Any) -> Iterator[str]:
+    """A decorated function's code is its decorators' and its own."""
+    if function is None:
+        yield "absent"
+    while function is not None:
+        function = stock_of(function)
         # By its code object, so that a wrapper does not pass for what it wraps.
-        source = inspect.getsource(function.__code__)  # type: ignore[attr-defined]
-        return _tokens(ast.parse(textwrap.dedent(source)))
-    except (AttributeError, OSError, SyntaxError):
-        return iter(["unreadable"])
+        yield from _tokens(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))
+        function = getattr(function, "__wrapped__", None)
 
 
 def fingerprint(functions: Iterable[object]) -> str:
-    text = " ".join(token for function in functions for token in _source_tokens(function))
+    """A hash of what the functions do, or UNREADABLE if the source of one is not to be had."""
+    try:
+        text = " ".join(token for function in functions for token in _source_tokens(function))
+    except (AttributeError, OSError, SyntaxError, TypeError):
+        return UNREADABLE
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
@@ -60,17 +70,20 @@ def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[
     It is cheap enough for every call, so that code replaced after `patch` is noticed too.
     """
     owners, attributes = zip(*(_place(source, name) for name in names))
-    missing = [None] * len(names)
+    missing, alone = [None] * len(names), len(names) == 1
     checked: list[object] = []
     verdict = False
 
     def outdated() -> bool:
         nonlocal checked, verdict
+        if alone and checked and getattr(owners[0], attributes[0], None) is checked[0]:
+            return verdict
         code = list(map(getattr, owners, attributes, missing))
         if code != checked:
+            known = [*map(stock_of, code)] == [*map(stock_of, checked)]
             found = fingerprint(code)
-            verdict, checked = found not in reviewed.split(), code
-            if verdict:
+            verdict, checked = found == UNREADABLE or found not in reviewed.split(), code
+            if verdict and not known:
                 warnings.warn(
                     f"ditfuse leaves {names[0].partition('.')[0]} unfused: its code (fingerprint "
                     f"{found}) is not one that the recipe was checked against. A newer ditfuse may "

@@ -1,42 +1,61 @@
-"""Swaps a module's innermost forward, under whatever hooks it has.
+"""Puts a function of ours in the place of a class's method, and takes it out again.
 
-Only this file knows where accelerate and diffusers keep the forward that their hooks wrap. Writing
-over `module.forward` instead would lose those hooks, and a closure would survive neither `deepcopy`
-nor pickle: so the replacement is a `functools.partial` of a module-level function.
+The method is replaced on the class, because only a class's method learns which module it is called
+on. One stored on a module would run that module's weights in a shallow copy too, and would keep
+them alive through a reference cycle. Our function runs the stock one for any module without MARK,
+so unpatched models are not affected. PyTorch's own classes are never touched.
+
+Only this file knows where accelerate and diffusers keep the forward that their hooks wrap.
 """
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import MethodType
+from collections.abc import Callable, Collection, Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-from ditfuse.patching.views import one_step
-from ditfuse.runtime.tally import Tally, counting
+Method = Callable[..., Any]
+Wrap = Callable[[type, Method], Method]
+"""Makes our function from a class and its stock method."""
 
+MARK = "_ditfuse_state"
+"""The attribute of a patched module that holds its `Patch`. Stored pickles use this name."""
 
-@dataclass(eq=False)
-class PatchState(Tally):
-    """Shared by the patched modules of one model."""
-
-    active: bool = True
-
-
-def counted(state: PatchState, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """A model's own forward. It keeps the count going while blocks run compiled."""
-    if torch.compiler.is_compiling():
-        return type(model).forward(model, *args, **kwargs)
-    with counting(state), one_step():
-        return type(model).forward(model, *args, **kwargs)
+_stock_of: dict[Method, Method] = {}
+_intercepted: set[tuple[type, str]] = set()
 
 
-def _slots(module: nn.Module) -> Iterator[tuple[object, str]]:
-    """The places that may hold the innermost forward."""
+def stock_of(function: Any) -> Any:
+    """The method that a function of ours stands in for, or else the function itself."""
+    return _stock_of.get(function, function) if type(function) is FunctionType else function
+
+
+@functools.cache  # Hooks keep the function that they found, so it must not change between patches.
+def _ours(wrap: Wrap, cls: type, stock: Method) -> Method:
+    function = functools.wraps(stock)(wrap(cls, stock))
+    # torch.compile keeps its graphs for each code object, so each class needs one of its own.
+    function.__code__ = function.__code__.replace(co_name=f"{cls.__name__}_{stock.__name__}")  # type: ignore[attr-defined]
+    _stock_of[function] = stock
+    return function
+
+
+def intercept(cls: type, name: str, wrap: Wrap) -> None:
+    """Replaces a method, unless it is ours already or is no plain function."""
+    current = getattr(cls, name)
+    if type(current) is FunctionType and current not in _stock_of:
+        setattr(cls, name, _ours(wrap, cls, current))
+        _intercepted.add((cls, name))
+
+
+def restore_all_but(kept: Collection[type]) -> None:
+    for cls, name in [(cls, name) for cls, name in _intercepted if cls not in kept]:
+        setattr(cls, name, stock_of(getattr(cls, name)))
+        _intercepted.discard((cls, name))
+
+
+def slots(module: nn.Module) -> Iterator[tuple[object, str]]:
+    """The places that may hold a module's innermost forward."""
     yield module, "forward"
     yield module, "_old_forward"
     for reference in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
@@ -44,62 +63,24 @@ def _slots(module: nn.Module) -> Iterator[tuple[object, str]]:
         yield reference, "original_forward"
 
 
-def _is_stock(forward: object, module: nn.Module) -> bool:
-    return isinstance(forward, MethodType) and (forward.__self__, forward.__func__) == (
-        module,
-        type(module).forward,
-    )
-
-
-def is_ours(forward: object) -> bool:
+def is_class_forward(forward: object, module: nn.Module) -> bool:
+    """Whether it is the class's forward, ours or stock, bound to `module`."""
     return (
-        type(forward) is functools.partial
-        and len(forward.args) == 2
-        and type(forward.args[0]) is PatchState
+        type(forward) is MethodType
+        and forward.__self__ is module
+        and stock_of(forward.__func__) is stock_of(type(module).forward)
     )
 
 
-@functools.cache
-def _signature(forward: Callable[..., Any]) -> inspect.Signature:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    # Annotations are dropped because not all of them can be pickled.
-    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+def rebind(module: nn.Module) -> None:
+    """Gives a module's hooks the present forward of its class, in place of an earlier one."""
+    if "forward" in vars(module):
+        for holder, name in slots(module):
+            if is_class_forward(getattr(holder, name, None), module):
+                setattr(holder, name, MethodType(type(module).forward, module))
 
 
-def install(module: nn.Module, function: Callable[..., Any], state: PatchState) -> None:
-    """Puts `function(state, module, ...)` in the stock forward's place, unless someone else has."""
-    replacement: Any = functools.partial(function, state, module)
-    replacement.__signature__ = _signature(type(module).forward)
-    for holder, name in _slots(module):
-        if _is_stock(getattr(holder, name, None), module):
-            setattr(holder, name, replacement)
-
-
-def is_installed(module: nn.Module) -> bool:
-    return any(is_ours(getattr(holder, name, None)) for holder, name in _slots(module))
-
-
-def remove(module: nn.Module) -> None:
-    for holder, name in _slots(module):
-        if not is_ours(getattr(holder, name, None)):
-            continue
-        if holder is module and name == "forward":
-            delattr(module, name)
-        else:
-            setattr(holder, name, MethodType(type(module).forward, module))
-
-
-def has_torch_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-    )
-
-
-def untouched(module: nn.Module, stock_class: type) -> bool:
-    """Whether calling `module` runs `stock_class.forward` and nothing else."""
-    if type(module) is not stock_class or has_torch_hooks(module):
-        return False
-    return "forward" not in module.__dict__ or _is_stock(module.forward, module)
+def reaches_ours(module: nn.Module) -> bool:
+    """Whether calling `module` is known to arrive at our function."""
+    found = (getattr(holder, name, None) for holder, name in slots(module))
+    return any(is_class_forward(f, module) and f.__func__ in _stock_of for f in found)  # type: ignore[union-attr]

@@ -1,21 +1,21 @@
 """A recipe is a fused forward for one stock class, and the conditions under which it may run."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
-from ditfuse.patching import forwards
-from ditfuse.patching.fingerprint import watch
-from ditfuse.patching.forwards import PatchState
-from ditfuse.runtime.tally import counting, current_tally, note_fallback
+from ditfuse.patching import forwards, steps
+from ditfuse.patching.arguments import Signature
+from ditfuse.patching.forwards import MARK, Method
+from ditfuse.patching.skipping import Reviewed
+from ditfuse.patching.steps import Arguments, Keywords, current_step
+from ditfuse.runtime.tally import note_fallback
 
-Forward = Callable[..., Any]
+_RECIPES: dict[type, dict[type | None, "Recipe"]] = {}
+"""Each class's recipes by the type of their attention processor, or under None if it has none."""
 
 
 @torch.compiler.assume_constant_result  # Under torch.compile, it is noted once while tracing.
@@ -23,24 +23,27 @@ def note(reason: str) -> None:
     note_fallback(reason)
 
 
+@torch.compiler.assume_constant_result
+def _traced_device_obstacle(*devices: torch.device) -> str | None:
+    return steps.device_obstacle(*devices)
+
+
 def note_called(module: nn.Module) -> None:
     note(f"{type(module).__name__}: it has a hook or was replaced, so it is called on its own")
 
 
-def as_stock(reason: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    note(f"{type(module).__name__}: {reason}")
-    return type(module).forward(module, *args, **kwargs)
+class Declined(NamedTuple):
+    """What a recipe returns, before it has done anything, to hand its call to the stock forward."""
+
+    reason: str
 
 
-class Recipe:
+class Recipe(Reviewed):
     """Decorates a function that restates `class_name`'s forward, with the module first.
 
-    `restates` names the other stock functions that it stands in for, relative to `source` or as
-    `module:name`. `processors` are the attention processors among them. `reviewed` holds the
-    fingerprints of all that code for which the recipe is known to be right.
+    It gets only calls that fit its signature and annotations. `processors` names the attention
+    processors that it restates as well.
     """
-
-    forward: Forward
 
     def __init__(
         self,
@@ -51,84 +54,53 @@ class Recipe:
         restates: Sequence[str] = (),
         processors: Sequence[str] = (),
     ) -> None:
-        self.stock_class = getattr(source, class_name, None)
-        self._name = f"_{source.__name__.rpartition('.')[2]}_{class_name}_forward"
-        self._processors = tuple(getattr(source, name, None) for name in processors)
-        names = [f"{class_name}.forward", *(f"{name}.__call__" for name in processors), *restates]
-        self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
+        restated = [*(f"{name}.__call__" for name in processors), *restates]
+        super().__init__(source, class_name, reviewed=reviewed, restates=restated)
+        self._processors = [getattr(source, name) for name in processors if hasattr(source, name)]
 
-    def __call__(self, fused: Forward) -> "Recipe":
-        parameters = inspect.signature(fused).parameters.values()
-        self._keywords = frozenset(p.name for p in parameters if p.kind != p.POSITIONAL_ONLY)
-
-        def forward(state: PatchState, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not state.active:
-                return type(module).forward(module, *args, **kwargs)
-            if not torch.compiler.is_compiling() and current_tally.get() is not state:
-                with counting(state):  # It was called from outside its model.
-                    return forward(state, module, *args, **kwargs)
-            if reason := self._obstacle(module, args, kwargs):
-                return as_stock(reason, module, *args, **kwargs)
-            return fused(module, *args, **kwargs)
-
-        # pickle finds it by this name, and its own code object gives it its own compile cache.
-        name = self._name
-        forward.__module__, forward.__qualname__ = fused.__module__, name
-        forward.__code__ = forward.__code__.replace(co_name=name)
-        forward.recipe = self  # type: ignore[attr-defined]
-        self.forward = fused.__globals__[name] = forward
+    def __call__(self, fused: Method) -> "Recipe":
+        self.fused, self.signature = fused, Signature(fused)
+        keys: list[type | None] = [*self._processors] or [None]
+        _RECIPES.setdefault(self.stock_class, {}).update(dict.fromkeys(keys, self))
         return self
 
-    def _obstacle(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if type(module) is not self.stock_class or self.outdated():
-            return "its code differs from the code that the recipe restates"
-        if self._processors and type(module.processor) not in self._processors:
-            return f"its processor is a {type(module.processor).__name__}, which has no recipe"
-        if not self._keywords.issuperset(kwargs):
-            unknown = ", ".join(keyword for keyword in kwargs if keyword not in self._keywords)
-            return f"it was given {unknown}, which the recipe does not know"
-        if torch._C._is_any_autocast_enabled():
-            return "autocast is on, and changes where the stock code rounds"
-        if torch.is_grad_enabled() and _needs_gradients(module, args, kwargs):
-            return "gradients are needed"
-        return None
+    def intercept(self) -> None:
+        if self.stock_class is not None:
+            forwards.intercept(self.stock_class, "forward", _dispatcher)
 
 
-def _needs_gradients(module: nn.Module, args: object, kwargs: object) -> bool:
-    if any(parameter.requires_grad for parameter in module.parameters()):
-        return True
-    return any(
-        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs))
-    )
+def _attempt(cls: Any, module: Any, args: Arguments, kwargs: Keywords, frozen: bool) -> Any:
+    """The result of the recipe, or `Declined`."""
+    recipes = _RECIPES[cls]
+    recipe = recipes.get(None if None in recipes else type(module.processor))
+    if recipe is None:
+        return Declined(
+            f"its processor is a {type(module.processor).__name__}, which has no recipe"
+        )
+    if type(module) is not cls or recipe.differs(module):
+        return Declined("its code differs from the code that the recipe restates")
+    reason = steps.mode_obstacle() or recipe.signature.mismatch(args, kwargs)
+    if torch.is_grad_enabled() and not (frozen or reason):
+        reason = steps.gradient_obstacle(module, args, kwargs)
+    return Declined(reason) if reason else recipe.fused(module, *args, **kwargs)
 
 
-def may_bypass(module: nn.Module, *, quiet: bool = False) -> bool:
-    """Whether a module's work may be done without the module being called. Notes why not."""
-    forward: Any = module.forward
-    if forwards.has_torch_hooks(module) or not forwards.is_ours(forward):
-        if not quiet:
-            note_called(module)
-        return False
-    recipe = forward.func.recipe
-    return type(module) is recipe.stock_class and not recipe.outdated()
+def _dispatcher(cls: Any, stock: Method) -> Method:
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if MARK not in self.__dict__:
+            return stock(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            reason = _traced_device_obstacle(*steps.devices_of(args, kwargs))
+            result = Declined(reason) if reason else _attempt(cls, self, args, kwargs, False)
+        elif (step := current_step.get()) is None:
+            return steps.run(self.__dict__[MARK], forward, self, args, kwargs, whole=False)
+        elif step.idle or cls.forward is not forward:  # Other code has wrapped or replaced ours.
+            return stock(self, *args, **kwargs)
+        else:
+            result = _attempt(cls, self, args, kwargs, step.frozen)
+        if type(result) is not Declined:
+            return result
+        note(f"{type(self).__name__}: {result.reason}")
+        return stock(self, *args, **kwargs)
 
-
-@dataclass(frozen=True)
-class Family:
-    """The recipes of one model: `blocks` apply anywhere in it, and `parts` only inside those."""
-
-    blocks: Sequence[Recipe]
-    parts: Sequence[Recipe]
-
-    def recipes_for(self, model: nn.Module) -> Iterator[tuple[nn.Module, Recipe]]:
-        """Each module with the recipe of its class, or else of its nearest base."""
-        inside = {recipe.stock_class: recipe for recipe in (*self.blocks, *self.parts)}
-
-        def walk(parent: nn.Module, known: dict[Any, Recipe]) -> Iterator[tuple[nn.Module, Recipe]]:
-            for module in parent.children():
-                recipe = next((known[base] for base in type(module).__mro__ if base in known), None)
-                if recipe:
-                    yield module, recipe
-                yield from walk(module, inside if recipe else known)
-
-        return walk(model, {block.stock_class: block for block in self.blocks})
+    return forward

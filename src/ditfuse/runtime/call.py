@@ -1,5 +1,6 @@
 """What an op tells the runtime about one call."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -8,16 +9,23 @@ from torch import Tensor
 
 from ditfuse.runtime.launch import Launch
 
+Outs = Sequence[Tensor | None]
+"""For each result, the caller's buffer or None."""
+
 
 class Result(NamedTuple):
+    """One tensor that a call returns."""
+
     shape: Sequence[int]
     dtype: torch.dtype
-    may_overwrite: tuple[str, ...]
+    may_overwrite: tuple[str, ...] = ()
     """The inputs that `out=` may coincide with."""
+    strides: Sequence[int] | None = None
+    """None makes it contiguous."""
 
 
 class Probe(NamedTuple):
-    """A self-check: `function(device, *arguments)` says whether a stage has PyTorch's bits."""
+    """A self-check of one stage: `function(device, *arguments)` is true if it matches PyTorch."""
 
     stage: str
     function: Callable[..., bool]
@@ -25,16 +33,23 @@ class Probe(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """How kernels compute a call."""
+
     launch: Launch | None
-    """Its operands are the call's tensors, then its outputs. None: only in parts, for a doubt."""
+    """One kernel for the whole call, if there is one. It takes the tensors, then the results."""
     doubts: Sequence[Probe | str] = ()
-    """Probes to pass for exact bits, and reasons why this input cannot have them."""
-    in_parts: Callable[[Any, Sequence[Tensor]], None] | None = None
-    """Runs a call around its doubtful stages, keeping the rest fused."""
+    """Probes that the launch must pass, and reasons why it cannot be exact for this input."""
+    in_parts: Callable[[Any, Outs], list[Tensor]] | None = None
+    """Computes the call from smaller ops, where the launch is missing or not to be trusted."""
+    elementwise: bool = False
+    """It only maps or moves elements, so the self-check can try all bit patterns as input."""
 
 
 class Call(Protocol):
-    """A NamedTuple of tensors or None, followed by hashable options."""
+    """A NamedTuple of tensors and hashable options, whose first field is a tensor.
+
+    Its fields are the arguments of a registered op, so a new one goes last and has a default.
+    """
 
     def __getitem__(self, index: Any, /) -> Any: ...
 
@@ -44,10 +59,26 @@ class Call(Protocol):
         """The caller's names for the tensors."""
 
     def check(self) -> list[Result]:
-        """Raises on invalid input."""
+        """Raises on invalid input, and otherwise says what the call returns."""
 
     def reference(self) -> list[Tensor]:
         """The specification, in plain PyTorch."""
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
-        """How a kernel computes this call, or why none does."""
+        """How kernels compute this call, or why none does."""
+
+
+@functools.cache
+def tensor_places(call_type: Any) -> tuple[int, ...]:
+    hints = call_type.__annotations__.values()
+    return tuple(place for place, hint in enumerate(hints) if hint in (Tensor, Tensor | None))
+
+
+def tensors_of(call: Call) -> list[Tensor | None]:
+    call_type: Any = type(call)
+    return [call[place] for place in tensor_places(call_type)]
+
+
+def with_tensors(call: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """The same call, with `change(tensor)` for each of its tensors."""
+    return type(call)(*(change(field) if isinstance(field, Tensor) else field for field in call))

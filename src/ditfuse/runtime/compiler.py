@@ -4,8 +4,10 @@ Triton's own launcher inspects every argument on every call and specialises on l
 already says what to specialise on, so it is compiled directly and its arguments are packed once.
 """
 
+import copy
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
@@ -15,9 +17,12 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
-from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer
+from ditfuse.runtime.choice import LoadError
+from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer, variant
 
 Launcher = Callable[[Sequence[int]], None]
+
+_loading = threading.Lock()  # Two threads must not each load a kernel, and keep only one alive.
 
 # Triton 3.6 builds a C launcher for each signature. Other versions take the general path below.
 _HAS_C_LAUNCHERS = triton.__version__.startswith("3.6.") and not torch.version.hip
@@ -37,20 +42,6 @@ TYPE_NAMES = {
 def start() -> None:
     """Raises if Triton cannot drive a GPU here, as when there is no C compiler."""
     triton.runtime.driver.active.get_current_target()
-
-
-def _variant(argument: object) -> Any:
-    """The argument without its run-time values."""
-    if isinstance(argument, tuple):
-        return tuple(map(_variant, argument))
-    if isinstance(argument, Integer):
-        return Integer(0, argument.bits, argument.multiple_of)
-    return float if isinstance(argument, float) else argument
-
-
-def variant(launch: Launch) -> tuple[Any, ...]:
-    """All that decides the machine code of a launch."""
-    return launch.kernel, launch.warps, _variant((*launch.operands, *launch.arguments))
 
 
 def _source(kernel: Any, arguments: tuple[object, ...]) -> Any:
@@ -86,13 +77,23 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
 
 @functools.cache  # Lengths make no variants, and a CUDA graph may still need any of them.
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
-    """The variant for the current device, whose index is only there to key the cache."""
-    with ThreadPoolExecutor(1) as pool:
-        if _HAS_C_LAUNCHERS:
-            # The C compiler takes half as long as the kernel's, so it fills its cache meanwhile.
-            # Any error comes up again when the launcher is made in earnest.
-            pool.submit(triton.runtime.driver.active.launcher_cls, _source(kernel, arguments), None)
-        return build(kernel, warps, arguments)
+    """The variant, ready to launch on the current device, or a `LoadError` that says why not.
+
+    The device's index is only there to key the cache.
+    """
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            if _HAS_C_LAUNCHERS:
+                # The C compiler takes half as long as the kernel's, so it fills its cache
+                # meanwhile. Any error comes up again when the launcher is made in earnest.
+                launcher_type = triton.runtime.driver.active.launcher_cls
+                pool.submit(launcher_type, _source(kernel, arguments), None)
+            compiled = build(kernel, warps, arguments)
+        compiled._init_handles()  # Triton would load it lazily, and keep it if that is interrupted.
+    except Exception as error:  # A broken cache or an unknown chip can raise nearly any type.
+        cause = " ".join(str(error).split())[:200]
+        return LoadError(type(error).__name__, cause, triton.knobs.cache.dir)
+    return compiled
 
 
 def _value(argument: object) -> Any:
@@ -107,9 +108,11 @@ def bind(launch: Launch, device: torch.device) -> Launcher:
     `device` must be the current one, then and now.
     """
     index, current_stream = device.index, torch._C._cuda_getCurrentRawStream
-    compiled = loaded_kernel(index, *variant(launch))
-    run = compiled.run  # This loads the kernel, and so comes before `function`.
-    programs, header = launch.programs, [compiled.function]
+    with _loading:
+        compiled = loaded_kernel(index, *variant(launch))
+    if isinstance(compiled, LoadError):
+        raise copy.copy(compiled)  # The cached one would hold this call's tensors in its traceback.
+    run, programs, header = compiled.run, launch.programs, [compiled.function]
     if _HAS_C_LAUNCHERS:
         # Skips a wrapper that only adds these: no cooperative or dependent launch, and no scratch.
         run, header = run.launch, [*header, False, False, None, None]

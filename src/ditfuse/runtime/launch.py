@@ -53,6 +53,20 @@ class Tile(NamedTuple):
     warps: int
 
 
+def _variant(argument: object) -> Any:
+    """The argument without its run-time values."""
+    if isinstance(argument, tuple):
+        return tuple(map(_variant, argument))
+    if isinstance(argument, Integer):
+        return Integer(0, argument.bits, argument.multiple_of)
+    return float if isinstance(argument, float) else argument
+
+
+def variant(launch: Launch) -> tuple[Any, ...]:
+    """All that decides the machine code of a launch."""
+    return launch.kernel, launch.warps, _variant((*launch.operands, *launch.arguments))
+
+
 def power_of_two(n: int) -> int:
     """The smallest power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

@@ -1,5 +1,6 @@
 """Runs an op's calls: traced, as a kernel, in parts or through the reference."""
 
+from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
@@ -7,20 +8,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ditfuse.runtime import selfcheck
-from ditfuse.runtime.call import Call, Result
-from ditfuse.runtime.choice import current_backend
-from ditfuse.runtime.registration import evaluate, register, tensor_count
-from ditfuse.runtime.route import Outs, Route
+from ditfuse.runtime import overlap, selfcheck
+from ditfuse.runtime.call import Outs, Result, tensor_places
+from ditfuse.runtime.choice import current_backend, must_be_exact
+from ditfuse.runtime.guards import picker
+from ditfuse.runtime.reference import evaluate, laid_out, without_autocast
+from ditfuse.runtime.registration import register, with_plain_options
+from ditfuse.runtime.route import Route
 from ditfuse.runtime.tally import current_tally, note_fallback
-from ditfuse.runtime.validation import check_call, check_out, out_label
+from ditfuse.runtime.validation import check_everything, check_out, out_label
 
 Fields = tuple[Any, ...]
 """A `Call`, or to save time a plain tuple of its fields."""
 
 MOST_KEYS = 256
 _MOST_ROUTES_PER_KEY = 16  # They differ in strides, dtypes or the later operands' shapes.
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _address = Tensor.data_ptr
 
 
@@ -31,45 +33,52 @@ class Operator:
         self.name = name
         self.routes: dict[tuple[object, ...], tuple[Route, ...]] = {}
         self._type = call_type
-        self._tensors = tensor_count(call_type)
+        places = tensor_places(call_type)
+        self._tensors = picker(places)
+        self._options = picker([p for p in range(len(call_type._fields)) if p not in places])
         self._registered = register(
             name, call_type, lambda call: self._eager(tuple(call), (None,) * results)
         )
 
     def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_compiling():
             return self._traced(fields, outs)
+        if torch._C._len_torch_dispatch_stack():
+            call = with_plain_options(self._type(*fields))
+            check_everything(call, outs)
+            return self._traced(call, outs)
         if torch._C._is_tracing():
-            return self._fall_back(fields, outs, "torch.jit.trace cannot see kernels")
+            return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
         return self._eager(fields, outs)
 
     def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
         results = self._registered(*_protected(fields, outs))
         for place, (out, result) in enumerate(zip(outs, results)):
             if out is not None:
-                check_out(out_label(place, len(outs)), out, Result(result.shape, result.dtype, ()))
+                check_out(out_label(place, len(outs)), out, Result(result.shape, result.dtype))
         return [result if out is None else out.copy_(result) for out, result in zip(outs, results)]
 
     def _eager(self, fields: Fields, outs: Outs) -> list[Tensor]:
         """The hot path: it is written for speed, and asks each tensor only for its address."""
-        tally, mode = current_tally.get(), current_backend.get()
-        exact = mode == "auto" and (tally is None or tally.exact)
-        slots = (*fields[: self._tensors], *outs)
+        mode = current_backend.get()
+        exact = mode == "auto" and must_be_exact.get()
+        slots = (*self._tensors(fields), *outs)
         tensors = [tensor for tensor in slots if tensor is not None]
         try:
             addresses = list(map(_address, tensors))
             misaligned = gcd(16, *addresses) < 16 and tuple(a % 16 for a in addresses)
-            key = (fields[0].shape, fields[self._tensors :], mode, exact, misaligned, len(tensors))
+            key = (fields[0].shape, self._options(fields), mode, exact, misaligned, len(tensors))
             candidates = self.routes.get(key, ())
         except (AttributeError, RuntimeError, TypeError):  # Not a tensor, or one without memory.
-            return self._not_plain(fields, outs)
+            return self._unusual(fields, outs)
         for route in candidates:
             if route.matches(slots):
                 break
         else:
-            if not all(map(is_plain, tensors)):
-                return self._not_plain(fields, outs)
-            route = self._add_route(key, Route(self._type(*fields), outs, mode, exact))
+            call = self._type(*fields)
+            if with_plain_options(call) is not call or not all(map(is_plain, tensors)):
+                return self._unusual(fields, outs)
+            route = self._add_route(key, Route(call, outs, mode, exact))
 
         if route.gpu is not None and route.gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(route.gpu):
@@ -77,7 +86,7 @@ class Operator:
         if route.neighbours:
             route.check_addresses(fields, outs, addresses)
         if (route.differentiable and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-            return self._fall_back(fields, outs, "gradients are needed")
+            return self._fall_back(fields, outs, route.results, "gradients are needed")
         if route.launch is None:
             return self._without_launch(route, fields, outs)
 
@@ -89,48 +98,54 @@ class Operator:
         route.launch(addresses)
         if route.neighbours:  # Autograd must learn that the caller's buffers changed.
             torch._C._increment_version(results)
+        tally = current_tally.get()
         if tally is not None:
             tally.fused += 1
         return results
 
     def _add_route(self, key: tuple[object, ...], route: Route) -> Route:
-        if route.reason != selfcheck.CAPTURING:
+        if route.reason not in selfcheck.PASSING_OBSTACLES:
             if len(self.routes) >= MOST_KEYS:
                 self.routes.clear()
             self.routes[key] = (route, *self.routes.get(key, ()))[:_MOST_ROUTES_PER_KEY]
         return route
 
-    def _not_plain(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        check_call(self._type(*fields), outs)
-        return self._fall_back(fields, outs, "an operand is not a plain tensor in memory")
+    def _unusual(self, fields: Fields, outs: Outs) -> list[Tensor]:
+        """An option is not of its plain type, or an operand is not a plain tensor."""
+        call = self._type(*fields)
+        if (plain := with_plain_options(call)) is not call:
+            return self._eager(plain, outs)
+        return self._checked_fall_back(fields, outs, "an operand is not a plain tensor in memory")
 
     def _without_launch(self, route: Route, fields: Fields, outs: Outs) -> list[Tensor]:
         if route.in_parts is None:
-            return self._fall_back(fields, outs, route.reason)
-        note_fallback(f"{self.name}: {route.reason}")
-        results = route.outputs(outs)
-        route.in_parts(self._type(*fields), results)
-        return results
+            return self._fall_back(fields, outs, route.results, route.reason)
+        if route.reason:
+            note_fallback(f"{self.name}: {route.reason}")
+        return without_autocast(route.in_parts, tuple.__new__(self._type, fields), outs)
 
-    def _fall_back(self, fields: Fields, outs: Outs, reason: str) -> list[Tensor]:
+    def _checked_fall_back(self, fields: Fields, outs: Outs, reason: str) -> list[Tensor]:
+        return self._fall_back(fields, outs, check_everything(self._type(*fields), outs), reason)
+
+    def _fall_back(
+        self, fields: Fields, outs: Outs, results: Sequence[Result], reason: str
+    ) -> list[Tensor]:
         if current_backend.get() == "triton":
             raise RuntimeError(f"{self.name} cannot run its kernel: {reason}")
         note_fallback(f"{self.name}: {reason}")
-        call: Call = self._type(*_protected(fields, outs))
-        results = []
-        for out, result in zip(outs, evaluate(call)):
+        call = self._type(*_protected(fields, outs))
+        inputs, delivered = set(map(id, self._tensors(call))), []
+        for out, result, value in zip(outs, results, evaluate(call)):
             if out is not None:
-                results.append(out.copy_(result))
-            elif any(result is field for field in call):  # Passed through, but results are new.
-                results.append(result.clone(memory_format=torch.contiguous_format))
-            else:
-                results.append(result.contiguous())
-        return results
+                delivered.append(out.copy_(value))
+            else:  # A reference may pass an input through, but results are new.
+                delivered.append(laid_out(value.clone() if id(value) in inputs else value, result))
+        return delivered
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are what its memory holds."""
-    if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+    if not overlap.has_storage(tensor) or tensor.is_quantized:
         return False
     in_memory = tensor.data_ptr() != 0 or tensor.is_meta or tensor.numel() == 0
     return in_memory and not (tensor.is_neg() or tensor.is_conj())

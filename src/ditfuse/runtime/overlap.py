@@ -1,11 +1,24 @@
 """Whether strided tensors share memory. Slices that interleave without touching do not."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 _EFFORT = 10_000  # Search steps after which an unsettled case counts as overlapping.
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for tensor subclasses, and for the wrappers of tracers and `torch.func`."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not torch._C._has_storage(tensor):
+        return False
+    return not torch._is_functional_tensor(tensor)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return has_storage(tensor) and tensor.data_ptr() != 0 and not tensor.is_meta
 
 
 def span(tensor: Tensor) -> int:
@@ -21,6 +34,16 @@ def _byte_steps(tensor: Tensor) -> list[tuple[int, int]]:
     return [(s * size, n - 1) for n, s in zip(tensor.shape, tensor.stride())] + [(1, size - 1)]
 
 
+def _falls_between(target: int, steps: list[tuple[int, int]]) -> bool:
+    """Whether the larger strides leave a remainder that the smaller ones cannot make up."""
+    period, smaller = 0, sum(stride * most for stride, most in steps)
+    for stride, most in steps:
+        period, smaller = math.gcd(period, stride), smaller - stride * most
+        if target % period > smaller:
+            return True
+    return False
+
+
 def _reachable(target: int, steps: Iterable[tuple[int, int]]) -> bool:
     """Whether `target` is a sum of strides, each taken between zero and its most times."""
     limits: Counter[int] = Counter()
@@ -33,7 +56,7 @@ def _reachable(target: int, steps: Iterable[tuple[int, int]]) -> bool:
         rest, remaining = pending.pop()
         if rest == 0:
             return True
-        if remaining:
+        if remaining and not _falls_between(rest, remaining):
             (stride, most), *smaller = remaining
             beyond_smaller = rest - sum(s * m for s, m in smaller)
             counts = range(max(-(-beyond_smaller // stride), 0), min(rest // stride, most) + 1)

@@ -3,16 +3,19 @@
 The op is opaque, because Inductor would compile a visible kernel with multiply-add fusion on.
 """
 
+import json
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ditfuse.runtime.call import Call
+from ditfuse.runtime.call import Call, Result, tensor_places
+from ditfuse.runtime.reference import evaluate
 from ditfuse.runtime.validation import check_call
 
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     str: "str",
@@ -22,18 +25,59 @@ _SCHEMA_TYPES = {
     int | None: "SymInt?",
     torch.dtype | None: "ScalarType?",
 }
+_CONVERSIONS: dict[object, tuple[Callable[[Any], object], str]] = {
+    bool: (bool, "True or False"),
+    float: (float, "a number"),
+    int: (operator.index, "an integer"),
+    int | None: (operator.index, "an integer"),
+}
 
 
-def tensor_count(call_type: Any) -> int:
-    return sum(hint in (Tensor, Tensor | None) for hint in call_type.__annotations__.values())
+def with_plain_options(call: Any) -> Any:
+    """The call with Python's own numbers as options, or the call itself if it has them already.
+
+    Triton cannot take a NumPy number, and a tensor could change while it is a key of the cache.
+    """
+    changes = {}
+    for (name, hint), value in zip(type(call).__annotations__.items(), call):
+        if hint in _CONVERSIONS and not _is_plain_option(value, hint):
+            convert, expected = _CONVERSIONS[hint]
+            try:
+                changes[name] = convert(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise TypeError(f"{name} is {value!r}; expected {expected}") from None
+    return call._replace(**changes) if changes else call
+
+
+def _is_plain_option(value: object, hint: Any) -> bool:
+    return type(value) in (getattr(hint, "__args__", None) or (hint,)) or isinstance(
+        value, torch.SymInt
+    )
+
+
+def _schema(call_type: Any) -> str:
+    """Defaults let a program that was exported before a field existed go on running."""
+
+    def argument(name: str, hint: object) -> str:
+        if name not in call_type._field_defaults:
+            return f"{_SCHEMA_TYPES[hint]} {name}"
+        default = call_type._field_defaults[name]
+        return f"{_SCHEMA_TYPES[hint]} {name}={json.dumps(default) if hint is str else default}"
+
+    return (
+        f"({', '.join(argument(*item) for item in call_type.__annotations__.items())}) -> Tensor[]"
+    )
+
+
+def _empty(like: Tensor, result: Result) -> Tensor:
+    if result.strides is None:
+        return like.new_empty(result.shape, dtype=result.dtype)
+    return like.new_empty_strided(result.shape, result.strides, dtype=result.dtype)
 
 
 def register(name: str, call_type: Any, run: Callable[[Call], list[Tensor]]) -> Any:
     """Defines `torch.ops.ditfuse.<name>`, with one argument for each field of `call_type`."""
-    fields = ", ".join(
-        f"{_SCHEMA_TYPES[t]} {field}" for field, t in call_type.__annotations__.items()
-    )
-    tensors = tensor_count(call_type)
+    places = tensor_places(call_type)
 
     def real(*arguments: object) -> list[Tensor]:
         with torch.no_grad():
@@ -41,36 +85,28 @@ def register(name: str, call_type: Any, run: Callable[[Call], list[Tensor]]) -> 
 
     def fake(*arguments: object) -> list[Tensor]:
         call = call_type(*arguments)
-        return [call[0].new_empty(r.shape, dtype=r.dtype) for r in check_call(call, ())]
+        return [_empty(call[0], result) for result in check_call(call, ())]
 
     def save(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-        ctx.save_for_backward(*inputs[:tensors])
-        ctx.options = inputs[tensors:]
+        ctx.save_for_backward(*(inputs[place] for place in places))
+        ctx.options = {place: value for place, value in enumerate(inputs) if place not in places}
 
     def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-        arguments = [*ctx.saved_tensors, *ctx.options]
-        wanted = [place for place in range(tensors) if ctx.needs_input_grad[place]]
+        saved = ctx.options | dict(zip(places, ctx.saved_tensors))
+        needed = ctx.needs_input_grad  # It is shorter where the last arguments had their defaults.
+        wanted = [place for place in places if place < len(needed) and needed[place]]
 
         def reference(*inputs: Tensor) -> list[Tensor]:
-            given = dict(zip(wanted, inputs))
-            return evaluate(call_type(*(given.get(i, a) for i, a in enumerate(arguments))))
+            fields = saved | dict(zip(wanted, inputs))
+            return evaluate(call_type(*(fields[place] for place in range(len(fields)))))
 
-        pull_back = torch.func.vjp(reference, *(arguments[place] for place in wanted))[1]
+        pull_back = torch.func.vjp(reference, *(saved[place] for place in wanted))[1]
         found = dict(zip(wanted, pull_back(gradients)))
-        return tuple(found.get(place) for place in range(len(arguments)))
+        return tuple(found.get(place) for place in range(len(needed)))
 
     op = torch.library.custom_op(
-        f"ditfuse::{name}", real, mutates_args=(), schema=f"({fields}) -> Tensor[]"
+        f"ditfuse::{name}", real, mutates_args=(), schema=_schema(call_type)
     )
     op.register_fake(fake)
     op.register_autograd(backward, setup_context=save)
     return getattr(torch.ops.ditfuse, name).default
-
-
-def evaluate(call: Call) -> list[Tensor]:
-    """The reference, out of autocast's reach: an op's dtypes depend on its inputs alone."""
-    device = call[0].device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
-            return call.reference()
-    return call.reference()

@@ -1,31 +1,37 @@
-"""Compares a stage with this build of PyTorch, once for each device and configuration."""
+"""Compares each compiled kernel with this build of PyTorch, before its first use on a device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ditfuse.runtime import choice
-from ditfuse.runtime.call import Call, Probe
+from ditfuse.runtime import choice, trial
+from ditfuse.runtime.call import Call, Plan, Probe, tensors_of
+from ditfuse.runtime.launch import Launch, variant
 
 CAPTURING = "the self-check cannot run while a CUDA graph is captured; run one step before"
+NO_MEMORY = "there was no memory for the self-check"
+PASSING_OBSTACLES = (CAPTURING, NO_MEMORY)
+"""Reasons that say nothing of the next call."""
 
 _verdicts: dict[tuple[Probe, torch.device], bool] = {}
-_MOST_VERDICTS = 1024
+_tried: dict[tuple[object, torch.device], int | None] = {}
+"""For each kernel, on how many elements it had PyTorch's bits, or None if it did not."""
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if tensor.is_floating_point() and tensor.element_size() > 1:
+        tensor = tensor.masked_fill(tensor.isnan(), torch.nan)
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Equal in shape, dtype and every bit, except that any NaN matches any NaN."""
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    # Compared on the host: a GPU would first load a kernel for each of these operators.
-    a, b = a.detach().cpu(), b.detach().cpu()
-    if a.is_complex():
-        a, b = (torch.view_as_real(z.resolve_conj()) for z in (a, b))
-    if not a.is_floating_point():
-        return torch.equal(a, b)
-    a, b = a.double(), b.double()
-    return bool((((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())).all())
+    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return alike and torch.equal(_bytes(a), _bytes(b.to(a.device)))
 
 
 def sample(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -35,37 +41,55 @@ def sample(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> T
     return (noise[:, 2:] * noise[:, :1].exp() + noise[:, 1:2]).to(dtype).to(device)
 
 
-def kernel_matches(call: Call) -> bool:
-    """Whether the kernel has the reference's bits for a call with one result."""
-    (expected,) = call.reference()
-    out = expected.new_empty(expected.shape)
-    plan = call.plan([out])
-    if isinstance(plan, str) or plan.launch is None:
-        return False
-    tensors = [field for field in (*call, out) if isinstance(field, Tensor)]
-    choice.bind(plan.launch, out.device)([tensor.data_ptr() for tensor in tensors])
-    return same_bits(out, expected)
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def passes(probe: Probe, device: torch.device) -> bool:
-    verdict = _verdicts.get((probe, device))
-    if verdict is None:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            verdict = probe.function(device, *probe.arguments)
-        if len(_verdicts) >= _MOST_VERDICTS:
-            _verdicts.clear()
-        _verdicts[probe, device] = verdict
-    return verdict
-
-
-def first_failure(doubts: Iterable[Probe | str], device: torch.device) -> str | None:
-    """Why the kernel may not have PyTorch's bits, if it may not."""
+def first_doubt(doubts: Iterable[Probe | str], device: torch.device) -> str | None:
+    """Why a stage may not have PyTorch's bits, if one may not."""
     for doubt in doubts:
         if isinstance(doubt, str):
             return doubt
-        unchecked = (doubt, device) not in _verdicts
-        if unchecked and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return CAPTURING
-        if not passes(doubt, device):
+        if (doubt, device) not in _verdicts:
+            if is_capturing(device):
+                return CAPTURING
+            _verdicts[doubt, device] = doubt.function(device, *doubt.arguments)
+        if not _verdicts[doubt, device]:
             return f"the kernel's {doubt.stage} differs from this PyTorch's, so PyTorch computes it"
     return None
+
+
+def _try(call: Call, outs: Sequence[Tensor], launch: Launch, elementwise: bool) -> int | None:
+    """Runs the kernel and the reference on a stand-in, and gives an entry for `_tried`."""
+    twin = trial.stand_in(call, outs, launch)
+    run = choice.bind(twin.launch, call[0].device)
+    addresses = [t.data_ptr() for t in (*tensors_of(twin.call), *twin.outs) if t is not None]
+    for _ in trial.fillings(twin, elementwise):
+        run(addresses)
+        if not all(map(same_bits, twin.outs, twin.call.reference())):
+            return None
+    return trial.elements(twin.outs)
+
+
+def _kernel_failure(call: Call, outs: Sequence[Tensor], plan: Plan) -> str | None:
+    assert plan.launch is not None
+    key = variant(plan.launch), call[0].device
+    tried = _tried.get(key, 0)
+    # A kernel that could only be tried on a small call is tried again when a large one comes.
+    if tried is not None and 4 * tried < min(trial.ELEMENTS, trial.elements(outs)):
+        if is_capturing(call[0].device):
+            return CAPTURING
+        tried = _tried[key] = _try(call, outs, plan.launch, plan.elementwise)
+    if tried is None:
+        return "the compiled kernel differs from this PyTorch's result, so it is not used"
+    return None
+
+
+def failure(call: Call, outs: Sequence[Tensor], plan: Plan) -> str | None:
+    """Why the plan's launch may not have PyTorch's bits, if it may not."""
+    device = call[0].device
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return first_doubt(plan.doubts, device) or _kernel_failure(call, outs, plan)
+    except torch.OutOfMemoryError:
+        return NO_MEMORY

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Tally:
-    """The counts of the ops that run while it is current, and whether they must be exact."""
+    """The counts of the ops that run while it is current."""
 
-    exact: bool = True
     fused: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
 
@@ -20,9 +19,8 @@ current_tally: ContextVar[Tally | None] = ContextVar("ditfuse_tally", default=No
 
 
 @contextlib.contextmanager
-def counting(tally: Tally | None = None) -> Iterator[Tally]:
-    tally = tally or Tally()
-    token = current_tally.set(tally)
+def counting() -> Iterator[Tally]:
+    token = current_tally.set(tally := Tally())
     try:
         yield tally
     finally:

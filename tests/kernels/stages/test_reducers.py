@@ -16,7 +16,7 @@ NORMS = {"layer": Norm("layer"), "rms": Norm("rms"), "mean": Norm("rms", roundin
 
 def modelled(name, x):
     if name == "layer":
-        return np.hstack(cuda_order.layer_norm_statistics(x, 1e-6))
+        return np.hstack(cuda_order.layer_norm_statistics(x, 1e-6, cuda_order.MODELLED["merge"]))
     scale = (
         cuda_order.rms_norm_scale(x, 1e-6)
         if name == "rms"
@@ -32,8 +32,19 @@ def modelled(name, x):
     + [("mean", rows, width) for rows in (1, 3, 9) for width in (72, 512, 8192)],
 )
 def test_order_is_the_numpy_models(name, rows, width):
+    assert_has_the_models_order(name, rows, width)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the model has the CPU's rsqrt")
+@pytest.mark.parametrize("release", ["newer"], indirect=True)
+@pytest.mark.parametrize("width", [3, 130, 384, *WIDTHS])
+def test_the_newer_merge_is_the_numpy_models(release, width):
+    assert_has_the_models_order("layer", 16, width)
+
+
+def assert_has_the_models_order(name, rows, width):
     x = sample(rows, width, torch.float32, torch.device("cpu"))
-    stage, numbers, _ = plan_norm(NORMS[name], x, width)
+    stage, numbers, _ = plan_norm(NORMS[name], x, width, x.device)
     with np.errstate(all="ignore"):
         expected = torch.from_numpy(modelled(name, x.numpy()))
     assert_same_bits(kernel_statistics(x, stage, numbers), expected)
@@ -55,4 +66,6 @@ def test_order_is_pytorchs(name, rows, width):
         (torch.float32,) if name == "mean" else (torch.bfloat16, torch.float16, torch.float32)
     ):
         x = torch.empty(rows, width, dtype=dtype, device="cuda")
-        assert has_pytorch_statistics(x.device, plan_norm(NORMS[name], x, width).stage, dtype, rows)
+        assert has_pytorch_statistics(
+            x.device, plan_norm(NORMS[name], x, width, x.device).stage, dtype, rows
+        )

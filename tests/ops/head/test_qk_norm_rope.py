@@ -1,15 +1,18 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ditfuse.ops.head.call import QKV_NORM_ROPE, HeadCall, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.runtime.choice import backend
+from ditfuse.runtime.tally import counting
 from tests.support import tensors
-from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
+from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference, same_fields
 from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 
@@ -176,3 +179,74 @@ def ones(x, *shape):
 def test_bad_input(device, mode, call, error, message):
     with backend(mode), pytest.raises(error, match=message):
         call(torch.ones(2, 16, 4, 8, device=device))
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@pytest.mark.parametrize(("heads", "k_heads", "size"), [(4, 2, 128), (8, 3, 32), (16, 2, 8)])
+def test_a_norm_across_fewer_heads_than_the_tile_holds(device, kind, heads, k_heads, size):
+    make = maker(device, torch.float32)
+    q, k, weight = make(1, 5, heads, size), make(1, 5, k_heads, size) + 1, make(k_heads * size)
+    eager = {"layer": F.layer_norm, "rms": F.rms_norm}[kind]
+    assert_agree(
+        lambda: qk_norm_rope(q, k, k_norm=Norm(kind, weight=weight)),
+        lambda: (q, eager(k.flatten(2), weight.shape, weight, eps=1e-6).view(k.shape)),
+    )
+
+
+@pytest.mark.parametrize("kind", [torch.nn.RMSNorm, torch.nn.LayerNorm])
+def test_a_module_without_a_weight_keeps_its_width(device, dtype, kind):
+    x, module = maker(device, dtype)(3, 2, 8), kind(16, elementwise_affine=False)
+    assert_agree(
+        lambda: qk_norm_rope(x, x, q_norm=Norm.of(module))[0],
+        lambda: module(x.flatten(1)).view(x.shape),
+    )
+    with pytest.raises(ValueError, match=r"q_norm\.width is 16; expected 4"):
+        qk_norm_rope(x[..., :4], x[..., :4], q_norm=Norm.of(module))
+
+
+def test_a_norm_across_odd_heads_is_two_kernels_and_no_fallback(device):
+    make = maker(device, torch.bfloat16)
+    x, norm, rope = make(3, 2, 72), Norm("rms", weight=make(144)), Rope(*make(2, 3, 36))
+    with backend("triton"), counting() as tally:
+        apply_rope(x, rope, norm=norm)
+    assert (tally.fused, tally.reasons) == (2, {})
+
+
+@pytest.mark.parametrize("number", [np.int64, torch.tensor])
+def test_a_rotary_dim_of_another_type(device, number):
+    make = maker(device, torch.bfloat16)
+    x, (cos, sin) = make(5, 2, 64), make(2, 5, 20)
+    expected = torch.cat(
+        [on_kernel(lambda: apply_rope(x[..., :40], Rope(cos, sin))), x[..., 40:]], 2
+    )
+    assert_agree(lambda: apply_rope(x, Rope(cos, sin, rotary_dim=number(40))), lambda: expected)
+
+
+def test_v_is_copied_along(device, dtype):
+    make = maker(device, dtype)
+    (q, k, v), options = (
+        make(2, 5, 3, 4, 64).unbind(2),
+        {"q_norm": Norm("rms"), "rope": Rope(*make(2, 5, 32))},
+    )
+    call = head_fields(q, k, v, **options)
+    assert_fills_exactly(lambda out: QKV_NORM_ROPE(call, out or (None,) * 3), "padded")
+    assert_agree(
+        lambda: QKV_NORM_ROPE(call, (None,) * 3),
+        lambda: (*on_reference(lambda: qk_norm_rope(q, k, **options)), v),
+    )
+
+
+def test_the_fields_are_in_the_classs_order():
+    q, k, v, cos, sin, q_weight, q_bias, k_weight, k_bias = torch.ones(9, 1)
+    made = head_fields(
+        q, k, v, dtype=torch.half, rope=Rope(cos, sin, "half", 2, "addcmul"),
+        q_norm=Norm("rms", 0.5, q_weight, q_bias, "fp32", 3),
+        k_norm=Norm("layer", 0.25, k_weight, k_bias, "output", 4),
+    )  # fmt: skip
+    named = HeadCall(
+        q=q, k=k, v=v, dtype=torch.half, cos=cos, sin=sin, pairing="half", rotary_dim=2,
+        rounding="addcmul", q_kind="rms", q_eps=0.5, q_weight=q_weight, q_bias=q_bias,
+        q_rounding="fp32", q_width=3, k_kind="layer", k_eps=0.25, k_weight=k_weight, k_bias=k_bias,
+        k_rounding="output", k_width=4,
+    )  # fmt: skip
+    assert same_fields(made, named)

@@ -1,3 +1,6 @@
+import fractions
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,11 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ditfuse.ops.norm import Norm
+from ditfuse.ops.row.call import RESIDUAL_MODULATE, RowCall, row_fields
 from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
 from ditfuse.runtime.choice import backend
 from tests.support import tensors
-from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
-from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
+from tests.support.bits import (
+    as_on_gpu,
+    assert_agree,
+    assert_same_bits,
+    on_kernel,
+    on_reference,
+    same_fields,
+)
+from tests.support.tensors import assert_fills_exactly, laid_out, maker, real_strides, values
 
 C = 128
 LAYER = Norm("layer")
@@ -223,3 +234,59 @@ def test_bad_input(device, mode, call, error, message):
         call(
             torch.ones(2, 3, 8, device=device), torch.zeros(2, 3, dtype=torch.int64, device=device)
         )
+
+
+@pytest.mark.parametrize("number", [np.float32, np.float64, np.float16, fractions.Fraction])
+def test_numbers_of_other_types(device, number):
+    x = maker(device, torch.bfloat16)(4, C)
+    expected = on_kernel(lambda: modulate(x, 0.5, 3, norm=Norm("rms", 0.25)))
+    assert_agree(
+        lambda: modulate(x, number(0.5), np.int64(3), norm=Norm("rms", number(0.25))),
+        lambda: expected,
+    )
+
+
+def test_a_flag_that_changes_in_place(device):
+    x, flag = torch.ones(2, C, device=device), torch.tensor(True)
+    assert on_kernel(lambda: modulate(x, x, plus_one=flag))[0, 0] == 2
+    assert on_kernel(lambda: modulate(x, x, plus_one=flag.logical_not_()))[0, 0] == 1
+
+
+@given(st.data())
+def test_as_eager_broadcasts_promotes_and_keeps_strides(device, data):
+    def tensor(tokens, layouts=("dense",)):
+        shape = (data.draw(st.sampled_from([1, 2])), tokens, C)
+        made = values(shape, data.draw(tensors.DTYPES), device)
+        return laid_out(made, data.draw(st.sampled_from(layouts)))
+
+    x, update = tensor(3, ("dense", "permuted", "permuted rows")), tensor(3)
+    gate, scale, shift = tensor(1), tensor(1), tensor(3)
+    call = row_fields(
+        x, update=update, gate=gate, norm=LAYER, scale=scale, shift=shift, as_eager=True
+    )
+    residual = x + gate * update
+    with as_on_gpu():
+        expected = residual, n(residual) * (1 + scale) + shift
+    for run in (on_kernel, on_reference):
+        results = run(lambda: RESIDUAL_MODULATE(call, (None, None)))
+        assert_same_bits(results, expected)
+        assert list(map(real_strides, results)) == list(map(real_strides, expected))
+
+
+def test_the_fields_are_in_the_classs_order():
+    names = ["x", "update", "gate", "scale", "shift", "gate_table", "scale_table", "shift_table"]
+    given = dict(zip(names, torch.ones(8, 1))) | {"numbers": "gate", "dtype": torch.half}
+    index, weight, bias, update_weight, update_bias = torch.ones(5, 1)
+    norms = {
+        "norm": Norm("rms", 0.5, weight, bias, "fp32", 3),
+        "update_norm": Norm("layer", 0.25, update_weight, update_bias, "output", 4),
+    }
+    named = RowCall(
+        **given, picks=index, kind="rms", eps=0.5, weight=weight, bias=bias, rounding="fp32",
+        width=3, update_kind="layer", update_eps=0.25, update_weight=update_weight,
+        update_bias=update_bias, update_rounding="output", update_width=4,
+    )  # fmt: skip
+    for flag in ("modulated", "plus_one", "clip", "as_eager"):
+        flipped = {flag: not getattr(named, flag)}
+        made = row_fields(**given, **norms, **flipped, index=index)
+        assert same_fields(made, named._replace(**flipped))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ditfuse.ops.norm import Norm
-from ditfuse.ops.reduction import WIDEST
+from ditfuse.ops.reduction import TOO_WIDE, WIDEST
 from ditfuse.ops.row.modulate import modulate, residual_modulate
 from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
 from ditfuse.runtime.choice import backend
@@ -18,6 +18,7 @@ from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 
 @pytest.mark.parametrize("width", [64, 72, 128, 1536, 2432, 3840])
+@pytest.mark.usefixtures("release")
 def test_norms_have_torchs_bits(device, dtype, width):
     make = maker(device, dtype)
     x, weight, bias = make(3, width) + 0.5, make(width), make(width)
@@ -61,18 +62,19 @@ def test_padding_is_not_in_the_statistics(device):
     assert result.tolist() == pytest.approx([-1.2247, 0, 1.2247], abs=1e-4)
 
 
-@pytest.mark.parametrize("width", [8, 128, 512])
+@pytest.mark.parametrize("width", [8, 72, 128, 164, 256, 512])
 def test_huge_and_tiny_rows(device, width):
     x = torch.tensor([1e30, 1e19, 1e-20, 1e-40, 0.0, -0.0], device=device)[:, None].repeat(1, width)
     assert_agree(lambda: layer_norm(x, eps=1e-6))
     assert_agree(lambda: rms_norm(x, eps=0.0))
 
 
+@pytest.mark.usefixtures("auto_has_kernels")
 def test_a_row_too_wide_takes_the_reference(device):
     x = maker(device, torch.bfloat16)(2, 2 * WIDEST)
     with counting() as tally:
         assert_same_bits(layer_norm(x), F.layer_norm(x, x.shape[-1:]))
-    assert tally.fused == 0
+    assert (tally.fused, tally.reasons) == (0, {f"norm: {TOO_WIDE}": 1})
     with backend("triton"), pytest.raises(RuntimeError, match="rows wider than"):
         layer_norm(x)
 
@@ -116,6 +118,13 @@ def test_any_shape_and_layout(device, rows, width, kind, rounding, dtype, data, 
         (lambda x: rms_norm(x[0, 0]), ValueError, "x has shape .*; expected 1 or more axes"),
         (lambda x: rms_norm(x, eps=-1.0), ValueError, "eps is -1.0"),
         (lambda x: rms_norm([1.0]), TypeError, "x is a list; expected a tensor"),
+        (
+            lambda x: modulate(
+                x, None, norm=Norm.of(torch.nn.RMSNorm(16, elementwise_affine=False))
+            ),
+            ValueError,
+            "norm.width is 16; expected 8",
+        ),
         (lambda x: Norm("batch"), ValueError, "kind is 'batch'; expected one of 'layer', 'rms'"),
         (lambda x: Norm.of(torch.nn.GroupNorm(2, 8)), TypeError, "module is a GroupNorm"),
         (lambda x: Norm.of(torch.nn.LayerNorm([2, 8])), ValueError, "expected a single axis"),

@@ -1,7 +1,7 @@
 """Activation functions on fp32, with the bits of PyTorch's CUDA kernels.
 
 tanh and erf use CUDA 13's coefficients. Triton's bundled math library is older: its erf gives other
-bits, and its tanh branches for each element.
+bits, and its tanh branches for each element. ERF holds the coefficients of this PyTorch's erf.
 """
 
 import triton
@@ -11,12 +11,6 @@ from triton.language.extra import libdevice
 from ditfuse.kernels.stages.arithmetic import divide, fma
 
 TANH_NEAR = tl.constexpr((0.015739683, -0.052303962, 0.13315298, -0.33332768, 0.0))
-ERF_NEAR = tl.constexpr(
-    (8.4834945e-05, -0.00082130916, 0.005213489, -0.026868774, 0.11284005, -0.37612665, 0.12837915)
-)
-ERF_FAR = tl.constexpr(
-    (0.000112198715, -0.0013275252, 0.008396535, -0.040246584, 0.15950431, 0.9129177, 0.62906003)
-)
 
 
 @triton.jit
@@ -43,18 +37,21 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _erf(x: tl.tensor) -> tl.tensor:
+def _erf(x: tl.tensor, ERF: tl.constexpr) -> tl.tensor:
     size = tl.abs(x)
-    near = tl.fma(_polynomial(x * x, ERF_NEAR, 7), x, x)
-    far = 1.0 - tl.exp2(tl.fma(_polynomial(size, ERF_FAR, 7), size * -1.0, size * -1.0))
-    return tl.where(size >= 1.00296, _with_sign(far, x), near)
+    near = tl.fma(_polynomial(x * x, tl.constexpr(ERF.near), 7), x, x)
+    far = 1.0 - tl.exp2(
+        tl.fma(_polynomial(size, tl.constexpr(ERF.far), 7), size * -1.0, size * -1.0)
+    )
+    return tl.where(size >= ERF.threshold, _with_sign(far, x), near)
 
 
 @triton.jit
-def activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
         return divide(x, 1.0 + libdevice.exp(x * -1.0))
     elif FUNCTION == "gelu_tanh":
         return 0.5 * x * (1.0 + _tanh(0.7978845608028654 * fma(0.044715, x * x * x, x)))
     else:
-        return x * 0.5 * (1.0 + _erf(x * 0.7071067811865476))
+        tl.static_assert(FUNCTION == "gelu_erf", "unknown activation")
+        return x * 0.5 * (1.0 + _erf(x * 0.7071067811865476, ERF))

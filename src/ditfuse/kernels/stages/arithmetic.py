@@ -6,14 +6,33 @@ the GPU's packed instructions do the work. Kernels are compiled with multiply-ad
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+# On Blackwell, the assembler of Triton 3.6 fuses a packed fp32 product into a packed sum, although
+# fusion is off. A sum that is written in assembly stays unpacked, and is left alone.
+_FUSES_PACKED_SUMS = tl.constexpr(
+    triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret
+)
+
+
+@triton.jit
+def _add_fp32(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if _FUSES_PACKED_SUMS and cuda_capability_geq(10):
+        a, b = tl.broadcast(a, b)
+        return tl.inline_asm_elementwise(
+            "add.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return a + b
 
 
 @triton.jit
 def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if a.dtype == b.dtype:
+    """a + b. Any sum that takes a product must use this, so that the product is rounded first."""
+    if a.dtype == b.dtype and a.dtype != tl.float32:
         return a + b
     else:
-        return a.to(tl.float32) + b.to(tl.float32)
+        return _add_fp32(a.to(tl.float32), b.to(tl.float32))
 
 
 @triton.jit

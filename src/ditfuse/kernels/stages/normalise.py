@@ -1,7 +1,7 @@
 """The norm stage, and a kernel that exposes its statistics to the self-check.
 
-NORM describes the stage: kind, rounding, width, and the tree of a `mean`. `numbers` is
-`(eps, the factor that turns a sum into a mean)`.
+NORM describes the stage and PyTorch's order for it. `numbers` is `(eps, the factor that turns a sum
+into a mean)`.
 """
 
 import triton
@@ -9,15 +9,16 @@ import triton.language as tl
 
 from ditfuse.kernels.stages.addressing import load, locate, row_offset
 from ditfuse.kernels.stages.arithmetic import add, fma, multiply, rsqrt
-from ditfuse.kernels.stages.reducers import fused_mean_square, moments, sum_of_squares
+from ditfuse.kernels.stages.reducers import fused_mean_square, moments, sum_of_squares, trimmed
 
 
 @triton.jit
 def statistics(x: tl.tensor, numbers: tl.tuple, NORM: tl.constexpr) -> tl.tuple:
     """Each fp32 row's mean (zero for RMS) and reciprocal deviation."""
+    x = trimmed(x, NORM.columns)
     mean = tl.full((x.shape[0], 1), 0.0, tl.float32)
     if NORM.kind == "layer":
-        mean, variance = moments(x, NORM.width)
+        mean, variance = moments(x, NORM.width, NORM.merge == "weighted", NORM.idle_warps)
     elif NORM.tree is None:
         variance = fused_mean_square(x, NORM.width)
     else:
@@ -25,8 +26,9 @@ def statistics(x: tl.tensor, numbers: tl.tuple, NORM: tl.constexpr) -> tl.tuple:
             sum_of_squares(x, NORM.width, NORM.tree.lanes, NORM.tree.vector, NORM.tree.group)
             * numbers[1]
         )
+    scale = rsqrt(add(variance, numbers[0]))
     # With an axis less, Triton cannot spread a statistic's layout to the whole tile.
-    return tl.reshape(mean, x.shape[0]), tl.reshape(rsqrt(variance + numbers[0]), x.shape[0])
+    return tl.reshape(mean, x.shape[0]), tl.reshape(scale, x.shape[0])
 
 
 @triton.jit
@@ -54,7 +56,7 @@ def finish(
             y = add(y, bias)
     else:
         if bias is not None and NORM.kind == "layer":  # The last product is fused with the bias.
-            if weight is None:  # Except, as PyTorch happens to be compiled, first in each vector.
+            if weight is None:  # PyTorch then leaves the first element of each vector unfused.
                 first = tl.arange(0, y.shape[len(y.shape) - 1]) % 4 == 0
                 y = tl.where(first, add(y, bias), fma(scale, centred, bias))
             else:

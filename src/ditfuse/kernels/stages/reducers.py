@@ -8,7 +8,7 @@ ever applied to an axis of size 2, where it has a single order.
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.stages.arithmetic import divide, fma
+from ditfuse.kernels.stages.arithmetic import add, divide, fma
 
 # PyTorch's norm kernels: 4 warps of 32 lanes, each lane taking 4 elements at a time.
 WARP = tl.constexpr(32)
@@ -24,6 +24,14 @@ def _cut(x: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     else:
         left, right = tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), 0, 2, 1))
         return _cut(left, SIZE) + _cut(right, SIZE)
+
+
+@triton.jit
+def trimmed(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """A short row's number of lanes is read off its tile, so that must be no wider than needed."""
+    if COLUMNS < SPAN:
+        x = _cut(x, COLUMNS)[0]
+    return x
 
 
 @triton.jit
@@ -107,7 +115,7 @@ def sum_of_squares(
     total = tl.full(pieces[0].shape, 0.0, tl.float32)
     for piece in tl.static_range((WIDTH + STEP - 1) // STEP):
         values = _zero_padding(pieces[piece], WIDTH - piece * STEP)
-        total += values * values
+        total = add(total, values * values)
     if VECTOR == 4:
         even, odd = _unpair(total, 1)  # Unlike `_deal`, this suits a lane spread over threads.
         first, third = _unpair(even, 1)
@@ -149,6 +157,7 @@ def _merge(
     squares: tl.tensor,
     WIDTH: tl.constexpr,
     DISTANCE: tl.constexpr,
+    WEIGHTED: tl.constexpr,
     IN_WARP: tl.constexpr,
 ) -> tl.tuple:
     """Welford's merge of the lanes, or else the warps, that are DISTANCE apart."""
@@ -161,12 +170,20 @@ def _merge(
     lower, upper = _unpair(mean, DISTANCE)
     gap = lower - upper
     squares = fma(gap * gap * upper_count, lower_share, _add_pairs(_pairs(squares, DISTANCE)))
-    return fma(upper, upper_share, lower_share * lower), squares
+    if WEIGHTED:
+        mean = fma(upper, upper_share, lower_share * lower)
+    else:
+        mean = fma(gap, lower_share, upper)
+        if WIDTH < SPAN and WIDTH & (WIDTH - 1) != 0:  # Only then can the upper side be empty.
+            mean = tl.where(upper_count == 0, lower, mean)
+    return mean, squares
 
 
 @triton.jit
-def moments(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Mean and variance, as inside `F.layer_norm`."""
+def moments(
+    x: tl.tensor, WIDTH: tl.constexpr, WEIGHTED: tl.constexpr, IDLE_WARPS: tl.constexpr
+) -> tl.tuple:
+    """Mean and variance, as inside `F.layer_norm`. `ops/orders.py` explains the two flags."""
     pieces = _cut(x, SPAN)
     BUSY: tl.constexpr = pieces[0].shape[1] // 4
     mean = tl.full((x.shape[0], BUSY), 0.0, tl.float32)
@@ -187,10 +204,12 @@ def moments(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
         squares += mean * mean * 0.0
     for level in tl.static_range(5):
         if (WARP >> level) <= BUSY:
-            mean, squares = _merge(mean, squares, WIDTH, WARP >> (level + 1), IN_WARP=True)
-    if BUSY < LANES:
+            mean, squares = _merge(
+                mean, squares, WIDTH, WARP >> (level + 1), WEIGHTED, IN_WARP=True
+            )
+    if BUSY < LANES and IDLE_WARPS:
         squares += mean * mean * 0.0
     for level in tl.static_range(2):
         if (LANES >> level) <= BUSY:
-            mean, squares = _merge(mean, squares, WIDTH, 2 >> level, IN_WARP=False)
+            mean, squares = _merge(mean, squares, WIDTH, 2 >> level, WEIGHTED, IN_WARP=False)
     return mean, _per_column(squares, WIDTH)

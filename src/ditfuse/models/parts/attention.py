@@ -1,4 +1,4 @@
-"""The way from projections to attention that the recipes share."""
+"""The way from projections to attention and back that the recipes share."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ditfuse.models.parts.blocks import absorb, is_idle
-from ditfuse.ops.head.qk_norm_rope import qk_norm_rope
-from ditfuse.ops.layout import strided_copy
+from ditfuse.models.parts.blocks import scaled
+from ditfuse.models.parts.mlp import is_idle
+from ditfuse.models.parts.norms import absorb
+from ditfuse.ops.checks import KERNEL_DTYPES
+from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
+from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.views import reused
 
 Tables = Sequence[Tensor] | None
+Heads = tuple[Tensor, Tensor, Tensor]
+"""q, k and v, each `[B, S, H, d]`."""
 
 
 class Stream(NamedTuple):
@@ -27,16 +32,24 @@ class Stream(NamedTuple):
     rope: Rope | None = None
 
 
+def project(attn: Any, x: Tensor) -> list[Tensor]:
+    return [attn.to_q(x), attn.to_k(x), attn.to_v(x)]
+
+
+def project_added(attn: Any, text: Tensor) -> list[Tensor]:
+    return [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
+
+
 def stream(
     projections: Sequence[Tensor],
-    size: int,
+    heads: tuple[int, int],
     q_module: nn.Module | None,
     k_module: nn.Module | None,
     rope: Rope | None = None,
     head_major: bool = False,
 ) -> Stream:
-    """Heads are counted from the tensors, because tensor parallelism leaves `attn.heads` stale."""
-    q, k, v = [torch.unflatten(x, 2, (-1, size)) for x in projections]
+    """`heads` is their number and size, with -1 for the one that stock reads off the tensor."""
+    q, k, v = [torch.unflatten(x, -1, heads) for x in projections]
     (q, q_norm), (k, k_norm) = absorb(q_module, q, head_major), absorb(k_module, k, head_major)
     return Stream(q, k, v, q_norm, k_norm, rope)
 
@@ -44,52 +57,97 @@ def stream(
 def across_heads(module: nn.Module, x: Tensor, heads: int) -> tuple[Tensor, Norm | None]:
     """`absorb` for a norm over all heads, with `[B, S, H * d]` split into them."""
     x, norm = absorb(module, x)
-    if norm and norm.weight is None:  # Only a weight tells the kernel to span the heads.
-        x, norm = module(x), None
     return x.unflatten(2, (heads, -1)), norm
 
 
-def qkv(*streams: Stream, cat_v: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """Normalised and rotated q and k, and v. Several streams go straight into joint buffers.
+def _fits(rope: Rope | None, x: Tensor) -> bool:
+    """Whether the rotation of `x` has x's shape, and stock's rounding of it is a kernel's."""
+    if x.dtype not in KERNEL_DTYPES:
+        return False
+    return rope is None or rope.cos.ndim == 2 or rope.cos.shape[0] in (1, x.shape[0])
 
-    `cat_v` suits blocks that the host bounds: `cat` is one launch for all, but slow on strided v.
-    """
-    if len(streams) == 1:
-        q, k, v, q_norm, k_norm, rope = streams[0]
-        return *qk_norm_rope(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), v
-    lengths = [part.q.shape[1] for part in streams]
-    (q, q_outs), (k, k_outs) = _joint(streams[0].q, lengths), _joint(streams[0].k, lengths)
-    for part, out in zip(streams, zip(q_outs, k_outs)):
-        qk_norm_rope(
-            part.q, part.k, q_norm=part.q_norm, k_norm=part.k_norm, rope=part.rope, out=out
+
+def normalised(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return scaled(x if norm.width == x.shape[-1] else x.flatten(-2), norm=norm).view(x.shape)
+
+
+def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = True) -> Tensor:
+    """`rope(norm(x))` for any operands. Most models rotate `x.float()`, and some `x` itself."""
+    if rope is None:
+        return normalised(x, norm)
+    if _fits(rope, x):
+        return apply_rope(x, rope, norm=norm)
+    x = normalised(x, norm)
+    if rope.cos.ndim > 2 and x.shape[0] == 1:
+        x = x.expand(rope.cos.shape[0], -1, -1, -1)
+    return apply_rope(x.float() if in_fp32 else x, rope).to(x.dtype)
+
+
+def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
+    """One stream's normalised and rotated q and k, and its v."""
+    q, k, v, q_norm, k_norm, rope = part
+    if q.dtype == k.dtype and q.shape == k.shape and _fits(rope, q):
+        q, k = QK_NORM_ROPE(
+            head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), (None, None)
         )
-    if cat_v:
-        return q, k, torch.cat([part.v for part in streams], 1)
-    v, v_outs = _joint(streams[0].v, lengths)
-    for part, v_out in zip(streams, v_outs):
-        strided_copy(part.v, v_out)
+        return q, k, v
+    return rotated(q, q_norm, rope, in_fp32), rotated(k, k_norm, rope, in_fp32), v
+
+
+def _alike(first: Stream, second: Stream) -> bool:
+    """Whether the two streams can go into joint buffers as they are."""
+    (q, k, v, *_), (other_q, other_k, other_v, *_) = first, second
+    shape, other = q.shape, other_q.shape
+    return (
+        q.dtype == k.dtype == v.dtype == other_q.dtype == other_k.dtype == other_v.dtype
+        and shape == k.shape == v.shape
+        and other == other_k.shape == other_v.shape
+        and (shape[0], shape[2], shape[3]) == (other[0], other[2], other[3])
+        and _fits(first.rope, q)
+        and _fits(second.rope, other_q)
+    )
+
+
+def _split_rope(cos: Tensor, sin: Tensor, first: int) -> tuple[Rope, Rope]:
+    if cos.shape[0] == 1:  # One position serves every token.
+        return Rope(cos, sin), Rope(cos, sin)
+    return Rope(cos[:first], sin[:first]), Rope(cos[first:], sin[first:])
+
+
+def joint(first: Stream, second: Stream, tables: Tables = None) -> Heads:
+    """Two streams' tokens in turn, each written straight to its place. `tables` turn them all."""
+    if not _alike(first, second):
+        q, k, v = (torch.cat(pair, 1) for pair in zip(*map(queries_and_keys, (first, second))))
+        rope = None if tables is None else Rope(tables[0], tables[1])
+        return rotated(q, None, rope), rotated(k, None, rope), v
+
+    (batch, tokens, heads, size), more = first.q.shape, second.q.shape[1]
+    shape, lengths = (batch, tokens + more, heads, size), (tokens, more)
+    q, k, v = first.q.new_empty(shape), first.q.new_empty(shape), first.q.new_empty(shape)
+    outs = zip(*[buffer.split_with_sizes(lengths, 1) for buffer in (q, k, v)])
+    ropes = (first.rope, second.rope) if tables is None else reused(_split_rope, tables, tokens)
+    for part, rope, out in zip((first, second), ropes, outs):
+        QKV_NORM_ROPE(
+            head_fields(*part[:3], q_norm=part.q_norm, k_norm=part.k_norm, rope=rope), out
+        )
     return q, k, v
 
 
-def _joint(like: Tensor, lengths: list[int]) -> tuple[Tensor, Sequence[Tensor]]:
-    """A buffer for the tokens of all streams, and each stream's slice of it."""
-    batch, _, heads, size = like.shape
-    buffer = like.new_empty((batch, sum(lengths), heads, size))
-    return buffer, buffer.split_with_sizes(lengths, 1)
+def at_least_fp32(tables: Sequence[Tensor], like: Tensor) -> tuple[Tensor, Tensor]:
+    """cos and sin as diffusers' `apply_rotary_emb` meets them: beside `like.float()`."""
+    cos, sin = tables
+    dtype = cos.dtype
+    if cos.device != like.device or dtype.itemsize < 4 or sin.dtype != dtype:
+        dtype = torch.promote_types(torch.promote_types(dtype, sin.dtype), torch.float32)
+        cos, sin = cos.to(like.device, dtype), sin.to(like.device, dtype)
+    return cos, sin
 
 
 def real_rope(tables: Tables, like: Tensor) -> Rope | None:
     """What diffusers' `apply_rotary_emb` does with these tables."""
-    if tables is None:
-        return None
-    cos, sin = tables
-    if cos.device != like.device or cos.dtype.itemsize < 4:
-        cos, sin = cos.to(like.device).float(), sin.to(like.device).float()
-    return Rope(cos, sin)
-
-
-def _split_rope(cos: Tensor, sin: Tensor, text: int) -> tuple[Rope, Rope]:
-    return Rope(cos[:text], sin[:text]), Rope(cos[text:], sin[text:])
+    return None if tables is None else Rope(*at_least_fp32(tables, like))
 
 
 def attend(
@@ -116,10 +174,10 @@ def attend(
 
 
 def project_out(attn: Any, x: Tensor) -> Tensor:
-    """The output linear and its dropout."""
-    for module in attn.to_out:
-        x = x if is_idle(module) else module(x)
-    return x
+    """The output linear and its dropout. Stock calls no module after those two."""
+    linear, *rest = attn.to_out
+    x = linear(x)
+    return x if not rest or is_idle(rest[0]) else rest[0](x)
 
 
 def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
@@ -128,15 +186,11 @@ def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
     return project_out(attn, y.contiguous()), attn.to_add_out(text_y.contiguous())
 
 
-def flux_qkv(
-    stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`qkv` in both generations of FLUX: text first, and one table for all tokens."""
-    projections = stock._get_qkv_projections(attn, image, text)
-    size, rope, text_rope = attn.head_dim, real_rope(tables, image), None
+def flux_heads(stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables) -> Heads:
+    """q, k and v in both generations of FLUX: text first, and one table for all tokens."""
+    projections, heads = stock._get_qkv_projections(attn, image, text), (-1, attn.head_dim)
+    own = stream(projections[:3], heads, attn.norm_q, attn.norm_k)
     if text is None:
-        return qkv(stream(projections[:3], size, attn.norm_q, attn.norm_k, rope))
-    if rope:
-        text_rope, rope = reused(_split_rope, (rope.cos, rope.sin), text.shape[1])
-    own = stream(projections[:3], size, attn.norm_q, attn.norm_k, rope)
-    return qkv(stream(projections[3:], size, attn.norm_added_q, attn.norm_added_k, text_rope), own)
+        return queries_and_keys(Stream(*own[:5], real_rope(tables, image)))
+    added = stream(projections[3:], heads, attn.norm_added_q, attn.norm_added_k)
+    return joint(added, own, None if tables is None else at_least_fp32(tables, image))

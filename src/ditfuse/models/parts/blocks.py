@@ -1,4 +1,8 @@
-"""The ops as recipes use them: on a block's modules, which may have to be called themselves."""
+"""The steps of a block, each with the result of its eager expression for any operands.
+
+Hooks and mixed weights can give a branch another batch size or dtype than the stream has, so these
+helpers broadcast and promote as PyTorch does.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,48 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ditfuse.ops.activation import gelu
-from ditfuse.ops.layout import strided_copy
+from ditfuse.models.parts.norms import fusable
 from ditfuse.ops.norm import Norm
-from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
-from ditfuse.patching.forwards import untouched
-from ditfuse.patching.recipe import may_bypass, note_called
+from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, row_fields
 
-_NORM_CLASSES = ("LayerNorm", "RMSNorm", "FP32LayerNorm")
-
-
-def keeps_dtype(norm: Norm, x: Tensor) -> bool:
-    """Whether the module's result has x's dtype and our formula. NPUs have a norm of their own."""
-    matching = norm.weight is None or norm.weight.dtype == x.dtype
-    return (matching or norm.rounding == "fp32") and (x.is_cuda or x.device.type != "npu")
+Operands = dict[str, Any]
+"""Keywords of `row_fields`: `gate`, `scale`, `shift`, their tables, `index` and so on."""
 
 
-def _fusable(module: nn.Module, x: Tensor, upcast: bool) -> Norm | None:
-    if not may_bypass(module) or type(module).__name__ not in _NORM_CLASSES:
-        return None
-    norm = Norm.of(module)
-    return norm if keeps_dtype(norm, x) and (norm.rounding == "fp32") == upcast else None
+def gated(x: Tensor, update: Tensor, gate: Tensor | None = None, **operands: Any) -> Tensor:
+    """`x + gate * update`."""
+    call = row_fields(x, update=update, gate=gate, modulated=False, as_eager=True, **operands)
+    return GATED_RESIDUAL(call, (None,))[0]
 
 
-def absorb(
-    module: nn.Module | None, x: Tensor, head_major: bool = False
-) -> tuple[Tensor, Norm | None]:
-    """`x` and the norm for a kernel to apply, or else `module(x)` and None.
-
-    `head_major` says that stock gives the module `[B, H, S, d]`, which its hooks must then see.
-    """
-    if module is None:
-        return x, None
-    if norm := _fusable(module, x, upcast=False):
-        return x, norm
-    return module(x.transpose(1, 2)).transpose(1, 2) if head_major else module(x), None
-
-
-def per_sample(*parameters: Tensor) -> Sequence[Tensor]:
-    """Parameters fit to meet `[B, S, D]`. Only `[B, D]` ones of several samples need new views."""
-    if parameters[0].dim() != 2 or parameters[0].shape[0] == 1:
-        return parameters
-    return [parameter.unsqueeze(1) for parameter in parameters]
+def scaled(
+    x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None, **operands: Any
+) -> Tensor:
+    """`x * (1 + scale) + shift`."""
+    return MODULATE(row_fields(x, scale=scale, shift=shift, as_eager=True, **operands), (None,))[0]
 
 
 def modulated(
@@ -57,12 +38,16 @@ def modulated(
     shift: Tensor | None = None,
     *,
     upcast: bool = False,
-    **options: Any,
+    **operands: Any,
 ) -> Tensor:
-    """`modulate` after a norm module. `upcast` feeds that fp32, and rounds once at the end."""
-    if norm := _fusable(module, x, upcast):
-        return modulate(x, scale, shift, norm=norm, **options)
-    return _modulated_apart(module, x, scale, shift, upcast, options)
+    """`module(x) * (1 + scale) + shift`. `upcast` feeds it fp32, and rounds to x's dtype."""
+    if norm := fusable(module, x, upcast):
+        dtype = x.dtype if upcast else None
+        call = row_fields(
+            x, norm=norm, scale=scale, shift=shift, dtype=dtype, as_eager=True, **operands
+        )
+        return MODULATE(call, (None,))[0]
+    return _modulated_apart(module, x, scale, shift, upcast, operands)
 
 
 def _modulated_apart(
@@ -71,10 +56,10 @@ def _modulated_apart(
     scale: Tensor | None,
     shift: Tensor | None,
     upcast: bool,
-    options: dict[str, Any],
+    operands: Operands,
 ) -> Tensor:
     y = module(x.float() if upcast else x)
-    y = y if scale is None else modulate(y, scale, shift, **options)
+    y = y if scale is None else scaled(y, scale, shift, **operands)
     return y.to(x.dtype) if upcast else y
 
 
@@ -89,14 +74,44 @@ def residual_modulated(
     upcast: bool = False,
     update_norm: Norm | None = None,
     gate_table: Tensor | None = None,
-    **options: Any,
+    **operands: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`gated_residual`, then `modulated`: in one kernel if the norm module allows."""
-    branch: Any = {"update_norm": update_norm, "gate_table": gate_table}
-    if norm := _fusable(module, x, upcast):
-        return residual_modulate(x, update, gate, scale, shift, norm=norm, **branch, **options)
-    x = gated_residual(x, update, gate, index=options.get("index"), **branch)
-    return x, _modulated_apart(module, x, scale, shift, upcast, options)
+    """`gated`, then `modulated`: in one kernel if the stream keeps its dtype and the norm allows.
+
+    With `upcast`, a gated sum is rounded to x's dtype.
+    """
+    dtype, rounded = x.dtype, upcast and gate is not None
+    keeps_dtype = rounded or (
+        update.dtype == dtype
+        and (gate is None or gate.dtype == dtype)
+        and (gate_table is None or gate_table.dtype == dtype)
+    )
+    if keeps_dtype and (norm := fusable(module, x, upcast)):
+        call = row_fields(
+            x,
+            update=update,
+            update_norm=update_norm,
+            gate=gate,
+            gate_table=gate_table,
+            norm=norm,
+            scale=scale,
+            shift=shift,
+            dtype=dtype if upcast else None,
+            as_eager=True,
+            **operands,
+        )
+        x, y = RESIDUAL_MODULATE(call, (None, None))
+        return x, y
+    branch = {"update_norm": update_norm, "gate_table": gate_table, "index": operands.get("index")}
+    x = gated(x, update, gate, dtype=dtype if rounded else None, **branch)
+    if keeps_dtype:  # The norm has just been found not to be fusable.
+        return x, _modulated_apart(module, x, scale, shift, upcast, operands)
+    return x, modulated(module, x, scale, shift, upcast=upcast, **operands)
+
+
+def per_sample(*parameters: Tensor) -> Sequence[Tensor]:
+    """Parameters fit to meet `[B, S, D]`. Only `[B, D]` ones of several samples need new views."""
+    return [p.unsqueeze(1) if p.ndim == 2 and p.shape[0] > 1 else p for p in parameters]
 
 
 def feed_forward(
@@ -112,28 +127,7 @@ def feed_forward(
     """A stream's way from attention to the end of a double block."""
     gate, shift, scale, mlp_gate = per_sample(*parameters) if index is None else parameters
     x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index)
-    return gated_residual(x, mlp(y), mlp_gate, index=index, clip=clip)
-
-
-def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
-    """A single block's `proj_out([attention(x), gelu(proj_mlp(x))])`, without the concatenation."""
-    hidden, activation = block.proj_mlp(x), block.act_mlp
-    # Tensor parallelism narrows the attention's share as it narrows the MLP's.
-    width = x.shape[-1] * hidden.shape[-1] // getattr(block, "mlp_hidden_dim", hidden.shape[-1])
-    both = hidden.new_empty(*hidden.shape[:-1], width + hidden.shape[-1])
-    if untouched(activation, nn.GELU):
-        gelu(hidden, approximate=activation.approximate, out=both[..., width:])
-    else:
-        note_called(activation)
-        strided_copy(activation(hidden), both[..., width:])
-    del hidden
-    strided_copy(attention(x), both[..., :width])
-    return block.proj_out(both)
-
-
-def is_idle(module: nn.Module) -> bool:
-    """Whether it is a dropout that does nothing, and whose call is not worth the host's time."""
-    return not module.training and untouched(module, nn.Dropout)
+    return gated(x, mlp(y), mlp_gate, index=index, clip=clip)
 
 
 def joined(first: Tensor, second: Tensor) -> Tensor:
@@ -152,21 +146,24 @@ def joined(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first, second], 1)
 
 
-def choice_index(second: Tensor, x: Tensor) -> Tensor:
-    """For each token of `x`, its sample's row in the `second` half of 2B rows or the first."""
-    samples = torch.arange(x.shape[0], device=x.device)[:, None]
-    return torch.add(samples, second, alpha=x.shape[0]).expand(x.shape[:2])
+def choice_index(second: Tensor, first_rows: int, all_rows: int) -> Tensor:
+    """For each token, its sample's row among the first parameters, or the `second` ones after them.
+
+    Either set has a row for each sample, or one row for all.
+    """
+    rows = torch.arange(all_rows, device=second.device)[:, None]
+    return torch.where(second, rows[first_rows:], rows[:first_rows])
 
 
 class Tabled:
-    """Parameters `[B, S or 1, n, D]` to which the kernel adds a block's own `[n, D]` table."""
+    """Named parameters `[B, S or 1, n, D]`, to which a kernel adds a block's own `[n, D]` table."""
 
-    def __init__(self, values: Tensor, table: Tensor) -> None:
-        self._values, self._table = values.unbind(2), table.unbind(0)
+    def __init__(self, values: Tensor, table: Tensor, names: Sequence[str]) -> None:
+        self._parameters = dict(zip(names, zip(values.unbind(2), table.unbind(0))))
 
-    def __call__(self, **places: int) -> dict[str, Any]:
-        """The keywords of an op: `gate=2` gives the third parameter as `gate` and `gate_table`."""
-        keywords = {}
-        for name, place in places.items():
-            keywords[name], keywords[name + "_table"] = self._values[place], self._table[place]
-        return keywords
+    def __call__(self, **names: str) -> Operands:
+        """`gate="mlp_gate"` gives that parameter as the operands `gate` and `gate_table`."""
+        operands = {}
+        for role, name in names.items():
+            operands[role], operands[role + "_table"] = self._parameters[name]
+        return operands

@@ -1,53 +1,19 @@
 """A call of the head template: a norm and a rotation, for q and optionally k."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ditfuse.ops import checks
-from ditfuse.ops.norm import Norm, check_parameters, from_fields, normalise
-from ditfuse.ops.reduction import TOO_WIDE, WIDEST, plan_norm
-from ditfuse.ops.rope import Rope, check_rope, rotary_width, rotate, table_axes
-from ditfuse.ops.row.call import NORM, RowCall
-from ditfuse.runtime import selfcheck
-from ditfuse.runtime.call import Plan, Probe, Result
-from ditfuse.runtime.launch import (
-    TILE_ELEMENTS,
-    VECTOR_BYTES,
-    Integer,
-    Launch,
-    Operand,
-    broadcast_strides,
-    ceil_div,
-    divisor,
-    index_bits,
-    operand,
-    power_of_two,
-)
-from ditfuse.runtime.operator import Operator
-
-
-@dataclass(frozen=True)
-class RopeStage:
-    """The compile-time description of a rotation."""
-
-    pairing: str
-    rounding: str
-    width: int
-    compact: bool
-    heads: int
-
-
-class HeadTile(NamedTuple):
-    tokens: int
-    heads: int
-    channels: int
-    vector: int
-    warps: int
+from ditfuse.ops.head.plan import norm_width, plan_heads
+from ditfuse.ops.layout.copies import STRIDED_COPY, CopyCall
+from ditfuse.ops.norm import NO_NORM, Norm, check_parameters, from_fields, normalise, to_fields
+from ditfuse.ops.rope import Rope, check_rope, rotate
+from ditfuse.ops.row.call import NORM, row_fields
+from ditfuse.runtime.call import Outs, Plan, Result
+from ditfuse.runtime.operator import Fields, Operator
 
 
 class HeadCall(NamedTuple):
@@ -69,6 +35,9 @@ class HeadCall(NamedTuple):
     k_eps: float = 0.0
     k_rounding: str = ""
     dtype: torch.dtype | None = None  # Of the results, where it is not that of q.
+    q_width: int | None = None
+    k_width: int | None = None
+    v: Tensor | None = None  # Copied to a third result, which saves a joint attention a launch.
 
     @property
     def rope(self) -> Rope | None:
@@ -77,14 +46,18 @@ class HeadCall(NamedTuple):
         return Rope(self.cos, self.sin, self.pairing, self.rotary_dim, self.rounding)
 
     def streams(self) -> list[tuple[Tensor, Norm | None]]:
-        q_norm = from_fields(self.q_weight, self.q_bias, self.q_kind, self.q_eps, self.q_rounding)
-        k_norm = from_fields(self.k_weight, self.k_bias, self.k_kind, self.k_eps, self.k_rounding)
+        q_norm = from_fields(
+            self.q_weight, self.q_bias, self.q_kind, self.q_eps, self.q_rounding, self.q_width
+        )
+        k_norm = from_fields(
+            self.k_weight, self.k_bias, self.k_kind, self.k_eps, self.k_rounding, self.k_width
+        )
         return [(self.q, q_norm)] + ([] if self.k is None else [(self.k, k_norm)])
 
     def labels(self) -> Sequence[str]:
         first, prefix = ("x", "") if self.k is None else ("q", "q_")
         norms = (f"{prefix}norm.weight", f"{prefix}norm.bias", "k_norm.weight", "k_norm.bias")
-        return (first, "k", "rope.cos", "rope.sin", *norms)
+        return (first, "k", "rope.cos", "rope.sin", *norms, "v")
 
     def check(self) -> list[Result]:
         q, results = self.q, []
@@ -102,11 +75,15 @@ class HeadCall(NamedTuple):
                 )
             if norm:
                 check_parameters(
-                    "norm." if name == "x" else f"{name}_norm.", norm, _norm_width(x, norm)
+                    "norm." if name == "x" else f"{name}_norm.", norm, norm_width(x, norm)
                 )
             if rope := self.rope:
                 check_rope(rope, name, x)
             results.append(Result(x.shape, self.dtype or x.dtype, (name,)))
+        if self.v is not None:
+            if self.k is None or (self.v.shape, self.v.dtype) != (self.k.shape, self.k.dtype):
+                raise ValueError(f"v has shape {list(self.v.shape)}; expected k's shape and dtype")
+            results.append(Result(self.v.shape, self.v.dtype, ("v",)))
         return results
 
     def reference(self) -> list[Tensor]:
@@ -115,120 +92,62 @@ class HeadCall(NamedTuple):
             y = normalise(_norm_rows(x, norm), norm).reshape(x.shape) if norm else x
             y = rotate(y, rope) if (rope := self.rope) else y
             results.append(y.to(self.dtype or x.dtype))
-        return results
+        return results if self.v is None else [*results, self.v]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
-        from ditfuse.kernels.head import head_kernel
-
-        if reason := checks.float64_reason(self):
-            return reason
-        q, rope, size = self.q, self.rope, self.q.shape[-1]
-        streams = [*self.streams(), (q, None)][:2]
-        if any(out.numel() == 0 for out in outs):
-            return "one of q and k has no heads"
-        norms = [plan_norm(norm, x, _norm_width(x, norm)) for x, norm in streams]
-        widest = max(_norm_width(x, norm) for x, norm in streams)
-        in_parts = _norms_first if any(norm for _, norm in streams) else None
-        heads = max(x.shape[-2] for x, _ in streams)
-        tables_per_head = rope is not None and table_axes(rope.cos).shape[2] > 1
-        tile = head_tile(heads, size, q.element_size(), widest > size, tables_per_head)
-        if tile.heads * tile.channels > WIDEST:
-            return TOO_WIDE
-        if widest > size != tile.channels:
-            return Plan(
-                None, [f"a norm across heads of size {size} is a kernel of its own"], in_parts
-            )
-
-        doubts = [*norms[0].doubts, *norms[1].doubts]
-        stage = cos = sin = None
-        if rope:
-            cos, sin = table_axes(rope.cos), table_axes(rope.sin)
-            width = rotary_width(rope, q)
-            stage = RopeStage(
-                rope.pairing, rope.rounding, width, cos.shape[-1] < width, cos.shape[2]
-            )
-            if rope.rounding != "products":
-                doubts.append(
-                    Probe(f"{rope.rounding} rotation", rotates_as_pytorch, (rope.rounding,))
-                )
-        operands = [
-            *(_by_head(t) for t in (q, self.k, cos, sin)),
-            *(_norm_parameter(p, size) for p in self[4:8]),
-            *(_by_head(t) for t in [*outs, None][:2]),
-        ]
-        rows = math.prod(q.shape[:-2])
-        arguments = (
-            Integer(rows, index_bits(rows)),
-            divisor(q.shape[-3], index_bits(rows)),
-            *(norm.numbers for norm in norms),
-            *(norm.stage for norm in norms),
-            stage,
-            *(x.shape[-2] for x, _ in streams),
-            size,
-            *tile[:4],
-        )
-        programs = ceil_div(rows, tile.tokens) * ceil_div(heads, tile.heads)
-        return Plan(
-            Launch(head_kernel, programs, tile.warps, operands, arguments), doubts, in_parts
-        )
+        plan = plan_heads(self, outs)
+        if isinstance(plan, str) or not (self.q_kind or self.k_kind):
+            return plan
+        return plan._replace(in_parts=_norms_first)
 
 
-def head_tile(heads: int, size: int, itemsize: int, across_heads: bool, crowded: bool) -> HeadTile:
-    """A `crowded` kernel holds a table entry for each element, and needs more threads."""
-    channels, block = max(power_of_two(size), 4), power_of_two(heads)
-    if not across_heads:
-        block = min(block, max(TILE_ELEMENTS // channels, 1))
-    elements = max(block * channels, TILE_ELEMENTS)
-    vector, warps = VECTOR_BYTES // itemsize, itemsize // 2
-    if elements > TILE_ELEMENTS:  # As in `reduction_tile`, the threads span 512 columns.
-        vector, warps = (4, 4) if crowded or elements * itemsize > 16384 or vector == 4 else (8, 2)
-    return HeadTile(elements // (block * channels), block, channels, vector, warps)
-
-
-def _norm_width(x: Tensor, norm: Norm | None) -> int:
-    """A norm spans all heads if its parameters do."""
-    every_head = x.shape[-2] * x.shape[-1]
-    parameters = (norm.weight, norm.bias) if norm else ()
-    across = any(p is not None and p.numel() == every_head for p in parameters)
-    return every_head if across else x.shape[-1]
+def head_fields(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    rope: Rope | None = None,
+    dtype: torch.dtype | None = None,
+) -> Fields:
+    """The fields of a `HeadCall`. Only this function knows their order; `row_fields` says why."""
+    q_weight, q_bias, q_kind, q_eps, q_rounding, q_width = (
+        NO_NORM if q_norm is None else to_fields("norm" if k is None else "q_norm", q_norm)
+    )
+    k_weight, k_bias, k_kind, k_eps, k_rounding, k_width = (
+        NO_NORM if k_norm is None else to_fields("k_norm", k_norm)
+    )
+    cos: Tensor | None
+    sin: Tensor | None
+    if isinstance(rope, Rope):
+        cos, sin = rope.cos, rope.sin
+        pairing, rotary_dim, rounding = rope.pairing, rope.rotary_dim, rope.rounding
+    elif rope is None:
+        cos, sin, pairing, rotary_dim, rounding = None, None, "", None, ""
+    else:
+        raise TypeError(f"rope is a {type(rope).__name__}; expected a Rope")
+    return (
+        q, k, cos, sin, q_weight, q_bias, k_weight, k_bias, pairing, rotary_dim, rounding,
+        q_kind, q_eps, q_rounding, k_kind, k_eps, k_rounding, dtype, q_width, k_width, v,
+    )  # fmt: skip
 
 
 def _norm_rows(x: Tensor, norm: Norm) -> Tensor:
-    return x if _norm_width(x, norm) == x.shape[-1] else x.flatten(-2)
+    return x if norm_width(x, norm) == x.shape[-1] else x.flatten(-2)
 
 
-def _by_head(tensor: Tensor | None) -> Operand | None:
-    return None if tensor is None else operand(tensor, broadcast_strides(tensor, 4))
-
-
-def _norm_parameter(parameter: Tensor | None, size: int) -> Operand | None:
-    if parameter is None:
-        return None
-    return operand(parameter, broadcast_strides(parameter.unflatten(0, (-1, size)), 4), shared=True)
-
-
-def _norms_first(call: HeadCall, outs: Sequence[Tensor]) -> None:
+def _norms_first(call: HeadCall, outs: Outs) -> list[Tensor]:
     """The row template normalises, or leaves that to PyTorch, and the rotation stays a kernel."""
-    rotation = HeadCall(call.q, None, call.cos, call.sin, dtype=call.q.dtype)._replace(
-        pairing=call.pairing, rotary_dim=call.rotary_dim, rounding=call.rounding
-    )
+    rope, results = call.rope, []
     for (x, norm), out in zip(call.streams(), outs):
-        if norm:
-            rows = _norm_rows(x, norm)
-            dtype = normalise(rows[:0], norm).dtype
-            step = RowCall(rows, weight=norm.weight, bias=norm.bias, kind=norm.kind, eps=norm.eps)
-            x = NORM(step._replace(rounding=norm.rounding, dtype=dtype), (None,))[0].view(x.shape)
-        APPLY_ROPE(rotation._replace(q=x), (out,))
-
-
-def rotates_as_pytorch(device: torch.device, rounding: str) -> bool:
-    """Which product PyTorch fuses into the sum is up to its compiler, and shows in fp32."""
-    x, cos, sin = selfcheck.sample(3 * 64, 64, torch.float32, device).chunk(3)
-    call = HeadCall(
-        x[:, None], None, cos[:, :32], sin[:, :32], pairing="adjacent", rounding=rounding
-    )
-    return selfcheck.kernel_matches(call)
+        if norm:  # As in eager code, its result keeps the dtype that the norm's rounding leaves.
+            rows = row_fields(_norm_rows(x, norm), norm=norm, as_eager=True)
+            x = NORM(rows, (None,))[0].reshape(x.shape)
+        results += APPLY_ROPE(head_fields(x, rope=rope, dtype=call.dtype or call.q.dtype), (out,))
+    return results if call.v is None else results + STRIDED_COPY(CopyCall(call.v), outs[2:])
 
 
 APPLY_ROPE = Operator("apply_rope", HeadCall)
 QK_NORM_ROPE = Operator("qk_norm_rope", HeadCall, results=2)
+QKV_NORM_ROPE = Operator("qkv_norm_rope", HeadCall, results=3)

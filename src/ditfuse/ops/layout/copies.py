@@ -58,13 +58,14 @@ RELAYOUT = Operator("relayout", CopyCall)
 
 def strided_copy(src: Tensor, out: Tensor) -> Tensor:
     """`out[...] = src`, for any strides. `src` broadcasts to `out` and has its dtype."""
-    check_tensor("src", src)
-    check_tensor("out", out)
+    if type(src) is not Tensor or type(out) is not Tensor:
+        check_tensor("src", src)
+        check_tensor("out", out)
     if src.shape != out.shape:
         check_broadcast("src", src, out.shape)
         src = src.expand(out.shape)
     if torch.compiler.is_compiling():  # The compiler can fuse a copy that it sees.
-        check_out("out", out, Result(src.shape, src.dtype, ()))
+        check_out("out", out, Result(src.shape, src.dtype))
         return out.copy_(src)
     return STRIDED_COPY((src, "", 0), (out,))[0]
 

@@ -16,7 +16,7 @@ from ditfuse.runtime.launch import (
     streaming_tile,
 )
 
-_CARRIERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+CARRIERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _NARROW = 64  # A shorter last axis is merged with the one before it, where strides allow.
 
 
@@ -32,7 +32,7 @@ class Move:
         fixed_columns: bool = False,
     ) -> None:
         self._tensors = (x, src, out)
-        self._carrier = _CARRIERS[x.element_size()]
+        self._carrier = CARRIERS[x.element_size()]
         self._selects = position is not None
         parts = x.element_size() // self._carrier.itemsize
         rank = max(x.dim(), 1)
@@ -78,7 +78,8 @@ class Move:
             bounds,
             *tile[:3],
         )
-        return Plan(Launch(layout_kernel, rows.programs(tile), tile.warps, operands, arguments))
+        launch = Launch(layout_kernel, rows.programs(tile), tile.warps, operands, arguments)
+        return Plan(launch, elementwise=True)
 
 
 def _continues(outer: Sequence[int], inner: Sequence[int]) -> bool:

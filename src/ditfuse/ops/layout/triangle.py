@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 from ditfuse.ops.checks import check_integers
-from ditfuse.ops.layout.plan import Move
+from ditfuse.ops.layout.plan import CARRIERS, Move
 from ditfuse.runtime.call import Plan, Result
 from ditfuse.runtime.launch import Integer
 from ditfuse.runtime.operator import Operator
+
+_TORCHS_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+)
 
 
 class TriangleCall(NamedTuple):
@@ -26,7 +32,11 @@ class TriangleCall(NamedTuple):
         return [Result(self.input.shape, self.input.dtype, ("input",))]
 
     def reference(self) -> list[Tensor]:
-        return [torch.tril(*self)]
+        x = self.input
+        if x.dtype in _TORCHS_DTYPES or x.is_quantized:
+            return [torch.tril(*self)]
+        # PyTorch has no tril for fp8 and the wide unsigned types, so they move as integers.
+        return [torch.tril(x.view(CARRIERS[x.element_size()]), self.diagonal).view(x.dtype)]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
         height, width = self.input.shape[-2:]

@@ -1,28 +1,23 @@
 """A call of the row template: a gated residual, a norm with modulation, or both in turn."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ditfuse.ops import checks
-from ditfuse.ops.norm import Norm, check_parameters, from_fields, normalise
-from ditfuse.ops.reduction import TOO_WIDE, WIDEST, plan_norm, reduction_tile
-from ditfuse.runtime.call import Plan, Result
-from ditfuse.runtime.launch import (
-    Integer,
-    Launch,
-    Operand,
-    Rows,
-    broadcast_strides,
-    operand,
-    streaming_tile,
-)
-from ditfuse.runtime.operator import Operator
+from ditfuse.ops.norm import NO_NORM, Norm, check_parameters, from_fields, normalise, to_fields
+from ditfuse.ops.row.plan import PARAMETERS, plan_rows
+from ditfuse.runtime.call import Outs, Plan, Result, with_tensors
+from ditfuse.runtime.operator import Fields, Operator
 
-_PARAMETERS = ("gate", "scale", "shift")
+Parameter = Tensor | float | None
+
+_BROADCASTING = ("x", "update", *PARAMETERS, *(f"{name}_table" for name in PARAMETERS))
 _INDEX_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_NO_NUMBERS = (Tensor, type(None), torch.nn.Parameter)
 _FP16_MAX = 65504
 
 
@@ -50,11 +45,16 @@ class RowCall(NamedTuple):
     plus_one: bool = True
     clip: bool = False
     numbers: str = ""  # Names the parameters whose tensor stands for a Python number.
-    dtype: torch.dtype | None = None  # Of the result, where it is not that of x.
+    dtype: torch.dtype | None = None  # Of the results, in place of the usual one.
+    width: int | None = None
+    update_width: int | None = None
+    # The results take the shape, dtype and strides that the eager expression gives them, rather
+    # than those of x. Recipes ask for this, so that they accept whatever stock's code accepts.
+    as_eager: bool = False
 
     @property
     def norm(self) -> Norm | None:
-        return from_fields(self.weight, self.bias, self.kind, self.eps, self.rounding)
+        return from_fields(self.weight, self.bias, self.kind, self.eps, self.rounding, self.width)
 
     @property
     def update_norm(self) -> Norm | None:
@@ -64,11 +64,11 @@ class RowCall(NamedTuple):
             self.update_kind,
             self.update_eps,
             self.update_rounding,
+            self.update_width,
         )
 
     def labels(self) -> Sequence[str]:
-        norms = ("weight", "bias", "update_norm.weight", "update_norm.bias")
-        return (*self._fields[:8], "index", *norms)
+        return (*_BROADCASTING, "index", "weight", "bias", "update_norm.weight", "update_norm.bias")
 
     def form(self, name: str) -> str | None:
         """How a parameter meets the data."""
@@ -79,23 +79,28 @@ class RowCall(NamedTuple):
             return "number" if name in self.numbers else "scalar"
         return "picked" if self.picks is not None and parameter.dim() >= 2 else "broadcast"
 
+    def picked(self) -> list[tuple[str, Tensor]]:
+        return [(name, getattr(self, name)) for name in PARAMETERS if self.form(name) == "picked"]
+
     def check(self) -> list[Result]:
         x = self.x
         checks.check_axes("x", x, 1)
-        for name, tensor in zip(self._fields[:8], self):
-            if isinstance(tensor, Tensor):
+        if norm := self.norm:
+            check_parameters("", norm, x.shape[-1])
+        if self.as_eager:
+            return self._eager_results()
+        for name in _BROADCASTING:
+            if (tensor := getattr(self, name)) is not None:
                 checks.check_float(name, tensor)
-                if name not in _PARAMETERS or self.form(name) != "picked":
+                if name not in PARAMETERS or self.form(name) != "picked":
                     checks.check_broadcast(name, tensor, x.shape)
-        for name in _PARAMETERS:
+        for name in PARAMETERS:
             if getattr(self, name + "_table") is not None:
                 if self.form(name) not in ("broadcast", "picked"):
                     raise ValueError(f"{name}_table is given; expected {name} to have axes as well")
                 checks.check_axes(name + "_table", getattr(self, name + "_table"), 1)
         if self.picks is not None:
             self._check_index(self.picks)
-        if norm := self.norm:
-            check_parameters("", norm, x.shape[-1])
         if self.update is not None:
             checks.check_axes("update", self.update, 1)
             if norm := self.update_norm:
@@ -107,6 +112,16 @@ class RowCall(NamedTuple):
         result = Result(x.shape, self.dtype or x.dtype, ("x", "update"))
         return [result] * ((self.update is not None) + self.modulated)
 
+    def _eager_results(self) -> list[Result]:
+        """Runs the reference without data, which also raises where the eager code would."""
+        without_data = with_tensors(
+            self, lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+        )
+        return [
+            Result(y.shape, y.dtype, (), None if y.is_contiguous() else y.stride())
+            for y in without_data.reference()
+        ]
+
     def _check_index(self, index: Tensor) -> None:
         if index.dtype not in _INDEX_DTYPES:
             raise TypeError(f"index has dtype {index.dtype}; expected an integer dtype")
@@ -114,7 +129,7 @@ class RowCall(NamedTuple):
             raise ValueError(
                 f"index has shape {list(index.shape)}; expected {list(self.x.shape[:-1])}"
             )
-        picked = self._picked()
+        picked = self.picked()
         if not picked:
             raise ValueError("index is given; expected a parameter of shape [N, C] to pick from")
         due = [picked[0][1].shape[0], self.x.shape[-1]]
@@ -124,35 +139,34 @@ class RowCall(NamedTuple):
                     f"{name} has shape {list(rows.shape)}; expected [N, C] = {due} with index"
                 )
 
-    def _picked(self) -> list[tuple[str, Tensor]]:
-        return [(name, getattr(self, name)) for name in _PARAMETERS if self.form(name) == "picked"]
+    def result_dtype(self) -> torch.dtype | None:
+        """What the results are rounded to. None leaves them as promotion made them."""
+        return self.dtype or (None if self.as_eager else self.x.dtype)
 
     def reference(self) -> list[Tensor]:
-        y, results = self.x, []
+        y, dtype, results = self.x, self.result_dtype(), []
         if self.update is not None:
             branch = normalise(self.update, norm) if (norm := self.update_norm) else self.update
-            y = (y + self._apply(branch, torch.mul, "gate")).to(y.dtype).contiguous()
+            y = y + self._apply(branch, torch.mul, "gate")
+            y = y.to(dtype) if dtype else y
+            y = y if self.as_eager else y.contiguous()
             if self.clip and y.dtype == torch.float16:
                 y = y.clip(-_FP16_MAX, _FP16_MAX)
             results.append(y)
         if self.modulated:
             y = normalise(y, norm) if (norm := self.norm) else y
             y = self._apply(self._apply(y, torch.mul, "scale"), torch.add, "shift")
-            y = y.to(self.dtype or self.x.dtype)
+            y = y.to(dtype) if dtype else y
             results.append(y.clone() if results and y is results[0] else y)
         return results
 
     def _apply(self, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
-        form, parameter, table = (
-            self.form(name),
-            getattr(self, name),
-            getattr(self, name + "_table"),
-        )
+        form, parameter = self.form(name), getattr(self, name)
         if form is None:
             return y
         if form == "picked" and self.picks is not None:
             parameter = _pick(parameter, self.picks.long())
-        if table is not None:
+        if (table := getattr(self, name + "_table")) is not None:
             parameter = parameter + table
         if name == "scale" and self.plus_one:
             parameter = 1 + parameter
@@ -161,65 +175,10 @@ class RowCall(NamedTuple):
         return combine(y, parameter.to(y.dtype) if form == "scalar" else parameter)
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
-        from ditfuse.kernels.row import row_kernel
-
-        x, width = self.x, self.x.shape[-1]
-        if reason := checks.float64_reason(self):
-            return reason
-        # The norm after a residual reads a new, contiguous tensor.
-        normalised = x if self.update is None else x.new_empty(x.shape, device="meta")
-        norm = plan_norm(self.norm, normalised, width)
-        update_norm = plan_norm(self.update_norm, x if self.update is None else self.update, width)
-        stages = [stage for stage in (norm.stage, update_norm.stage) if stage]
-        if stages and width > WIDEST:
-            return TOO_WIDE
-        itemsize, crowded = x.element_size(), self.scale_table is not None
-        tile = (
-            reduction_tile(stages[0], itemsize, crowded)
-            if stages
-            else streaming_tile(width, itemsize)
-        )
-
-        residual_out = None if self.update is None else outs[0]
-        tensors = dict(zip(self._fields[:13], self[:13]))
-        tensors |= {"residual_out": residual_out, "out": outs[-1] if self.modulated else None}
-        strides = {
-            name: self._strides(name, t) for name, t in tensors.items() if isinstance(t, Tensor)
-        }
-        rows = Rows(x.shape, list(strides.values()))
-        operands = [
-            self._operand(name, t, rows.strides(strides[name])) if isinstance(t, Tensor) else None
-            for name, t in tensors.items()
-        ]
-        arguments = (
-            rows.extent(tile, fixed_width=bool(stages)),
-            Integer(min((len(choices) for _, choices in self._picked()), default=0)),
-            norm.numbers,
-            update_norm.numbers,
-            norm.stage,
-            update_norm.stage,
-            *map(self.form, _PARAMETERS),
-            self.plus_one,
-            self.clip and x.dtype == torch.float16,
-            *tile[:3],
-        )
-        launch = Launch(row_kernel, rows.programs(tile), tile.warps, operands, arguments)
-        norm_alone = all(tensor is None for tensor in (self.update, self.scale, self.shift))
-        return Plan(launch, norm.doubts + update_norm.doubts, None if norm_alone else _around_norms)
-
-    def _strides(self, name: str, tensor: Tensor) -> list[int]:
-        rank = self.x.dim()
-        if name == "picks":
-            return [*broadcast_strides(tensor, rank - 1), 0]
-        if name in _PARAMETERS and self.form(name) == "picked":
-            return [0] * (rank - 1) + broadcast_strides(tensor, 2)[1:]
-        return broadcast_strides(tensor, rank)
-
-    def _operand(self, name: str, tensor: Tensor, strides: list[int]) -> Operand:
-        if name in _PARAMETERS and self.form(name) == "picked":
-            pointer, (next_choice, column) = operand(tensor, broadcast_strides(tensor, 2))
-            return pointer, (*strides[:-1], column, next_choice)
-        return operand(tensor, strides, shared=name.endswith(("weight", "bias")))
+        plan = plan_rows(self, outs)
+        if isinstance(plan, str) or not (self.kind or self.update_kind):
+            return plan
+        return plan._replace(in_parts=_around_norms)
 
 
 def _pick(rows: Tensor, index: Tensor) -> Tensor:
@@ -228,28 +187,106 @@ def _pick(rows: Tensor, index: Tensor) -> Tensor:
     return with_nan[torch.where((index >= 0) & (index < rows.shape[0]), index, rows.shape[0])]
 
 
-def _around_norms(call: RowCall, outs: Sequence[Tensor]) -> None:
+def row_fields(
+    x: Tensor,
+    *,
+    update: Tensor | None = None,
+    update_norm: Norm | None = None,
+    gate: Parameter = None,
+    gate_table: Tensor | None = None,
+    clip: bool = False,
+    modulated: bool = True,
+    norm: Norm | None = None,
+    scale: Parameter = None,
+    scale_table: Tensor | None = None,
+    plus_one: bool = True,
+    shift: Parameter = None,
+    shift_table: Tensor | None = None,
+    index: Tensor | None = None,
+    numbers: str = "",
+    dtype: torch.dtype | None = None,
+    as_eager: bool = False,
+) -> Fields:
+    """The fields of a `RowCall`, from the operands of its stages.
+
+    Only this function knows their order. The class itself would add a tenth to an op's host time.
+    """
+    weight, bias, kind, eps, rounding, width = NO_NORM if norm is None else to_fields("norm", norm)
+    update_weight, update_bias, update_kind, update_eps, update_rounding, update_width = (
+        NO_NORM if update_norm is None else to_fields("update_norm", update_norm)
+    )
+    fields = (
+        x, update, gate, scale, shift, gate_table, scale_table, shift_table, index,
+        weight, bias, update_weight, update_bias,
+        kind, eps, rounding, update_kind, update_eps, update_rounding,
+        modulated, plus_one, clip, numbers, dtype, width, update_width, as_eager,
+    )  # fmt: skip
+    if type(gate) in _NO_NUMBERS and type(scale) in _NO_NUMBERS and type(shift) in _NO_NUMBERS:
+        return fields
+    return _with_numbers(fields)
+
+
+def _with_numbers(fields: Fields) -> RowCall:
+    """Turns each number into a tensor, so that no value is compiled into a kernel."""
+    call = RowCall(*fields)
+    for name in PARAMETERS:
+        value = getattr(call, name)
+        if isinstance(value, (float, int, Real)):
+            checks.check_tensor("x", call.x)
+            value = value if isinstance(value, (float, int)) else float(value)
+            if name == "scale" and call.plus_one:  # Python adds in double precision.
+                value, call = 1 + value, call._replace(plus_one=False)
+            dtype = torch.promote_types(call.x.dtype, torch.float32)
+            number: Any = {name: torch.full((), value, dtype=dtype, device=call.x.device)}
+            call = call._replace(numbers=f"{call.numbers} {name}", **number)
+    return call
+
+
+def _index_for(index: Tensor | None, *parameters: Tensor | None) -> Tensor | None:
+    """The index, unless none of these parameters has rows to pick from."""
+    picks = index is not None and any(p is not None and p.dim() >= 2 for p in parameters)
+    return index if picks else None
+
+
+def _around_norms(call: RowCall, outs: Outs) -> list[Tensor]:
     """PyTorch normalises, and kernels do the rest."""
-    y = call.x
-
-    def part(**fields: object) -> RowCall:
-        made = RowCall(y, plus_one=call.plus_one, numbers=call.numbers, picks=call.picks)
-        made = made._replace(**fields)  # type: ignore[arg-type]
-        return made if made._picked() else made._replace(picks=None)
-
+    y, dtype, results = call.x, call.result_dtype(), []
     if call.update is not None:
-        branch = normalise(call.update, norm) if (norm := call.update_norm) else call.update
-        residual = part(update=branch, gate=call.gate, gate_table=call.gate_table, clip=call.clip)
-        (y,) = GATED_RESIDUAL(residual._replace(modulated=False), outs[:1])
-        # The layout decides PyTorch's order.
-        if call.kind and (y.storage_offset() or not y.is_contiguous()):
-            y = y.clone(memory_format=torch.contiguous_format)
-    if call.modulated:
-        y = normalise(y, norm) if (norm := call.norm) else y
-        tables = {"scale_table": call.scale_table, "shift_table": call.shift_table}
-        MODULATE(
-            part(scale=call.scale, shift=call.shift, dtype=outs[-1].dtype, **tables), outs[-1:]
+        residual = row_fields(
+            y,
+            update=normalise(call.update, norm) if (norm := call.update_norm) else call.update,
+            gate=call.gate,
+            gate_table=call.gate_table,
+            clip=call.clip,
+            modulated=False,
+            index=_index_for(call.picks, call.gate),
+            numbers=call.numbers,
+            dtype=call.dtype,
+            as_eager=call.as_eager,
         )
+        (y,) = results = GATED_RESIDUAL(residual, outs[:1])
+        if not call.modulated:
+            return results
+        if outs[0] is not None and (y.storage_offset() or not y.is_contiguous()):
+            y = y.clone(memory_format=torch.contiguous_format)  # The layout decides the order.
+    if norm := call.norm:
+        y = normalise(y, norm)
+        finished = call.scale is None and call.shift is None and outs[-1] is None
+        if finished and dtype in (None, y.dtype) and (call.as_eager or y.is_contiguous()):
+            return [*results, y]
+    modulation = row_fields(
+        y,
+        scale=call.scale,
+        scale_table=call.scale_table,
+        plus_one=call.plus_one,
+        shift=call.shift,
+        shift_table=call.shift_table,
+        index=_index_for(call.picks, call.scale, call.shift),
+        numbers=call.numbers,
+        dtype=dtype,
+        as_eager=call.as_eager,
+    )
+    return results + MODULATE(modulation, outs[-1:])
 
 
 NORM = Operator("norm", RowCall)

@@ -1,17 +1,10 @@
 """Modulation and gated residuals. In the formulas, `[z]` is z rounded to the promoted dtype."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from ditfuse.ops.checks import check_tensor, out_pair
-from ditfuse.ops.norm import Norm, to_fields
-from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, RowCall
-from ditfuse.runtime.operator import Fields
-
-Parameter = Tensor | float | None
-_USUAL_TYPES = (Tensor, type(None), torch.nn.Parameter)
+from ditfuse.ops.norm import Norm
+from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, Parameter, row_fields
 
 
 def modulate(
@@ -32,12 +25,17 @@ def modulate(
     picks rows of `[N, C]` parameters, and gives NaN where it is outside 0 to N - 1. A table is
     added to its parameter first. `plus_one=False` multiplies by `scale` itself.
     """
-    weight, bias, kind, eps, rounding = to_fields("norm", norm)
-    call = (
-        x, None, None, scale, shift, None, scale_table, shift_table, index,
-        weight, bias, None, None, kind, eps, rounding, "", 0.0, "", True, plus_one, False, "", None,
-    )  # fmt: skip
-    return MODULATE(_with_numbers(call), (out,))[0]
+    call = row_fields(
+        x,
+        norm=norm,
+        scale=scale,
+        scale_table=scale_table,
+        plus_one=plus_one,
+        shift=shift,
+        shift_table=shift_table,
+        index=index,
+    )
+    return MODULATE(call, (out,))[0]
 
 
 def gated_residual(
@@ -57,12 +55,17 @@ def gated_residual(
     ±65504; other dtypes ignore it.
     """
     check_tensor("update", update)
-    weight, bias, kind, eps, rounding = to_fields("update_norm", update_norm)
-    call = (
-        x, update, gate, None, None, gate_table, None, None, index,
-        None, None, weight, bias, "", 0.0, "", kind, eps, rounding, False, True, clip, "", None,
-    )  # fmt: skip
-    return GATED_RESIDUAL(_with_numbers(call), (out,))[0]
+    call = row_fields(
+        x,
+        update=update,
+        update_norm=update_norm,
+        gate=gate,
+        gate_table=gate_table,
+        clip=clip,
+        modulated=False,
+        index=index,
+    )
+    return GATED_RESIDUAL(call, (out,))[0]
 
 
 def residual_modulate(
@@ -87,29 +90,20 @@ def residual_modulate(
     Returns `(residual, modulated)`, with the bits of the two calls. `out` is a pair.
     """
     check_tensor("update", update)
-    weight, bias, kind, eps, rounding = to_fields("norm", norm)
-    u_weight, u_bias, u_kind, u_eps, u_rounding = to_fields("update_norm", update_norm)
-    call = (
-        x, update, gate, scale, shift, gate_table, scale_table, shift_table, index,
-        weight, bias, u_weight, u_bias, kind, eps, rounding, u_kind, u_eps, u_rounding,
-        True, plus_one, clip, "", None,
-    )  # fmt: skip
-    residual, modulated = RESIDUAL_MODULATE(_with_numbers(call), out_pair(out))
+    call = row_fields(
+        x,
+        update=update,
+        update_norm=update_norm,
+        gate=gate,
+        gate_table=gate_table,
+        clip=clip,
+        norm=norm,
+        scale=scale,
+        scale_table=scale_table,
+        plus_one=plus_one,
+        shift=shift,
+        shift_table=shift_table,
+        index=index,
+    )
+    residual, modulated = RESIDUAL_MODULATE(call, out_pair(out))
     return residual, modulated
-
-
-def _with_numbers(fields: Fields) -> Fields:
-    """A `RowCall`'s fields, with each Python number as a tensor so that no value is compiled in."""
-    gate, scale, shift = fields[2:5]
-    if type(gate) in _USUAL_TYPES and type(scale) in _USUAL_TYPES and type(shift) in _USUAL_TYPES:
-        return fields
-    call = RowCall(*fields)
-    for name, value in (("gate", gate), ("scale", scale), ("shift", shift)):
-        if isinstance(value, (int, float)):
-            check_tensor("x", call.x)
-            if name == "scale" and call.plus_one:  # Python adds in double precision.
-                value, call = 1 + value, call._replace(plus_one=False)
-            dtype = torch.promote_types(call.x.dtype, torch.float32)
-            number: Any = {name: torch.full((), value, dtype=dtype, device=call.x.device)}
-            call = call._replace(numbers=f"{call.numbers} {name}", **number)
-    return call

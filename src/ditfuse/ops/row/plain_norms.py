@@ -1,4 +1,4 @@
-"""The norms on their own."""
+"""`layer_norm` and `rms_norm`: the norms on their own."""
 
 from torch import Tensor
 
@@ -18,9 +18,8 @@ def layer_norm(
     Computed in fp32 and rounded once, as `F.layer_norm`. For other roundings pass a `Norm` to
     `modulate`, with `scale=None`.
     """
-    return NORM(
-        RowCall(x, weight=weight, bias=bias, kind="layer", eps=eps, rounding="output"), (out,)
-    )[0]
+    call = RowCall(x, weight=weight, bias=bias, kind="layer", eps=eps, rounding="output")
+    return NORM(call, (out,))[0]
 
 
 def rms_norm(

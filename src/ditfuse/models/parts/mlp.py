@@ -1,0 +1,73 @@
+"""The activations between an MLP's linears."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ditfuse.ops.activation import gelu, swiglu
+from ditfuse.ops.checks import KERNEL_DTYPES
+from ditfuse.ops.layout import strided_copy
+from ditfuse.patching.recipe import note_called
+from ditfuse.patching.skipping import Reviewed, may_skip
+
+Reviewed(nn, "Dropout", reviewed="34222a56")
+Reviewed(nn, "GELU", reviewed="b3654861")
+Reviewed(nn, "Identity", reviewed="97dd0808")
+Reviewed(nn, "Linear", reviewed="7d05312b")
+Reviewed(nn, "SiLU", reviewed="3de42e32")
+
+
+def is_idle(module: nn.Module) -> bool:
+    """Whether it is a dropout that does nothing, and whose call is not worth the host's time."""
+    return type(module) is nn.Dropout and not module.training and may_skip(module, nn.Dropout)
+
+
+def is_usual(x: Tensor) -> bool:
+    """Whether an activation's kernel gives `x` the dtype and strides that PyTorch would."""
+    in_order = x.is_contiguous() or all(a >= b for a, b in zip(x.stride(), x.stride()[1:]))
+    return in_order and x.dtype in KERNEL_DTYPES
+
+
+def projected_gelu(linear: nn.Module, x: Tensor, approximate: str) -> Tensor:
+    """`gelu(linear(x))`."""
+    x = linear(x)
+    if not is_usual(x):
+        return F.gelu(x, approximate=approximate)
+    # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
+    ours = may_skip(linear, nn.Linear) and not torch.compiler.is_compiling()
+    return gelu(x, approximate=approximate, out=x if ours else None)
+
+
+def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    alike = is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
+    return swiglu(gate, up) if alike else F.silu(gate) * up
+
+
+def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor]) -> Tensor:
+    """`cat([y, activate(hidden)], -1)`. The activation writes its `width` columns in place."""
+    *rows, own = y.shape
+    if y.dtype != hidden.dtype or y.shape[:-1] != hidden.shape[:-1]:
+        return torch.cat([y, activate(hidden)], -1)
+    both = y.new_empty((*rows, own + width))
+    for_attention, for_mlp = both.split_with_sizes((own, width), -1)
+    strided_copy(y, for_attention)
+    activate(hidden, out=for_mlp)
+    return both
+
+
+def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
+    """A single block's `cat([attention(x), act_mlp(proj_mlp(x))], -1)`."""
+    hidden, activation = block.proj_mlp(x), block.act_mlp
+    if not may_skip(activation, nn.GELU):
+        note_called(activation)
+        hidden = activation(hidden)
+        return torch.cat([attention(x), hidden], 2)
+
+    def activate(hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        return gelu(hidden, approximate=activation.approximate, out=out)
+
+    return beside(attention(x), hidden, hidden.shape[-1], activate)

@@ -1,0 +1,112 @@
+"""The ways of computing in which PyTorch's releases differ, and which one this PyTorch has.
+
+Each known order is listed with what it gives for one fixed input. PyTorch is asked for its result
+on that input, so no version number decides bits. An order that is not listed fails the self-check.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ditfuse.runtime.selfcheck import is_capturing
+
+Order = TypeVar("Order")
+
+
+@dataclass(frozen=True)
+class Erf:
+    """The polynomials of CUDA's `erff`. The far one serves from the threshold on."""
+
+    near: tuple[float, ...]
+    far: tuple[float, ...]
+    threshold: float
+
+
+MERGES = {
+    "weighted": 0x3F121249,  # Up to PyTorch 2.15: the merged mean is a weighted sum of the two.
+    "shifted": 0x3F121248,  # From PyTorch 2.16: one mean moves towards the other.
+}
+"""How `layer_norm` merges two means, and the bits of `_layer_norm_mean`."""
+
+# fmt: off
+ERFS = {
+    Erf(  # Before CUDA 13.2.
+        (8.4834945e-05, -0.00082130916, 0.005213489, -0.026868774, 0.11284005, -0.37612665,
+         0.12837915),
+        (0.000112198715, -0.0013275252, 0.008396535, -0.040246584, 0.15950431, 0.9129177,
+         0.62906003),
+        1.00296,
+    ): 0xBDCD765E,
+    Erf(  # From CUDA 13.2.
+        (6.74986e-05, -0.00076476467, 0.005143017, -0.026827244, 0.112828694, -0.37612557,
+         0.12837917),
+        (6.784818e-05, -0.0009299388, 0.006954225, -0.037528004, 0.15668742, 0.9144432,
+         0.6287219),
+        1.0037584,
+    ): 0xBDCD765D,
+}
+"""CUDA's `erff`, and the bits of `_gelu`."""
+# fmt: on
+
+_chosen: dict[tuple[object, ...], Any] = {}
+
+
+def _row(values: list[float], device: torch.device) -> Tensor:
+    return torch.tensor([values], dtype=torch.float32, device=device)
+
+
+def _layer_norm_mean(device: torch.device) -> Tensor:
+    row = _row([column**2 % 101 / 7 - 6.5 for column in range(512)], device)
+    return torch.native_layer_norm(row, [512], None, None, 1e-6)[1]
+
+
+def _gelu(device: torch.device) -> Tensor:
+    return F.gelu(_row([-0.25], device))
+
+
+def _matching(table: dict[Order, int], result: Tensor) -> Order:
+    bits = result.view(torch.int32).item() % 2**32
+    return next((order for order, known in table.items() if known == bits), next(iter(table)))
+
+
+def _remembered(
+    device: torch.device, ask: Callable[[], Order], unasked: Order, *key: object
+) -> Order:
+    if (device, *key) not in _chosen:
+        if device.type != "cuda" or is_capturing(device):
+            return unasked
+        with torch.autocast(device.type, enabled=False):
+            _chosen[(device, *key)] = ask()
+    return _chosen[(device, *key)]
+
+
+def ask_merge(device: torch.device) -> str:
+    return _matching(MERGES, _layer_norm_mean(device))
+
+
+def ask_erf(device: torch.device) -> Erf:
+    return _matching(ERFS, _gelu(device))
+
+
+def merge(device: torch.device) -> str:
+    return _remembered(device, lambda: ask_merge(device), next(iter(MERGES)), "merge")
+
+
+def erf(device: torch.device) -> Erf:
+    return _remembered(device, lambda: ask_erf(device), next(iter(ERFS)), "erf")
+
+
+def has_idle_warps(device: torch.device, width: int) -> bool:
+    """Whether `layer_norm` starts more warps than a row of 128 or 256 needs.
+
+    That shows only on a huge mean, whose square overflows when it is merged with an idle warp's.
+    """
+
+    def ask() -> bool:
+        return bool(F.layer_norm(_row([1e30] * width, device), [width]).cpu().isnan().all())
+
+    return _remembered(device, ask, True, "idle warps", width)

@@ -1,0 +1,121 @@
+"""Finds the models in a pipeline or module, and the modules in a model that have recipes.
+
+A family's recipes, and with them its library, are imported only once one of its classes is found.
+"""
+
+import functools
+import importlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from ditfuse.patching.recipe import Recipe
+
+FAMILIES = {
+    "flux2": ("Flux2Transformer2DModel", "Flux2TransformerBlock", "Flux2SingleTransformerBlock"),
+    "flux": ("FluxTransformer2DModel", "FluxTransformerBlock", "FluxSingleTransformerBlock"),
+    "qwen_image": ("QwenImageTransformer2DModel", "QwenImageTransformerBlock"),
+    "wan": ("WanTransformer3DModel", "WanTransformerBlock"),
+    "z_image": ("ZImageTransformer2DModel", "ZImageTransformerBlock"),
+    "sd3": ("SD3Transformer2DModel", "JointTransformerBlock"),
+    "hunyuan_video": (
+        "HunyuanVideoTransformer3DModel",
+        "HunyuanVideoTransformerBlock",
+        "HunyuanVideoSingleTransformerBlock",
+        "HunyuanVideoTokenReplaceTransformerBlock",
+        "HunyuanVideoTokenReplaceSingleTransformerBlock",
+    ),
+    "ltx2": ("LTX2VideoTransformer3DModel", "LTX2VideoTransformerBlock"),
+}
+"""Each file in `ditfuse.models`, with the names of its model class and then of its blocks."""
+
+_FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names}
+_LIBRARIES = ("diffusers.",)
+_MODEL_BASES = ("ModelMixin",)
+
+
+@dataclass(frozen=True)
+class Family:
+    """The recipes of one architecture: `blocks` apply anywhere, and `parts` only inside those."""
+
+    model: type
+    blocks: Sequence["Recipe"]
+    parts: Sequence["Recipe"]
+    entries: Sequence[str] = ("forward",)
+    """The model's methods that make one step."""
+    dense_streams: bool = False
+    """The model keeps its tokens transposed, but only hands them from block to block."""
+
+    @property
+    def recipes(self) -> list["Recipe"]:
+        return [*self.blocks, *self.parts]
+
+
+@functools.cache
+def family_named(name: str) -> Family:
+    return importlib.import_module(f"ditfuse.models.{name}").FAMILY
+
+
+def _library_bases(module: nn.Module) -> list[type]:
+    return [base for base in type(module).__mro__ if base.__module__.startswith(_LIBRARIES)]
+
+
+def is_library_model(module: nn.Module) -> bool:
+    return any(base.__name__ in _MODEL_BASES for base in _library_bases(module))
+
+
+def _family_name(module: nn.Module) -> str | None:
+    for base in _library_bases(module):
+        if name := _FAMILY_OF.get(base.__name__):
+            family = family_named(name)  # Other files have classes of the same name.
+            if base is family.model or any(base is r.stock_class for r in family.blocks):
+                return name
+    return None
+
+
+def _own_children(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:
+    """A model within a model is patched on its own. A child may also refer back to its parent."""
+    seen.add(module)
+    return [child for child in module.children() if not (child in seen or is_library_model(child))]
+
+
+def families_in(model: nn.Module) -> set[str]:
+    modules, seen = [model], set[nn.Module]()
+    for module in modules:
+        modules += _own_children(module, seen)
+    return set(filter(None, map(_family_name, modules)))
+
+
+def models_in(target: object) -> list[nn.Module]:
+    """For each known block, the nearest library model around it, or else the given part."""
+    parts = (
+        [target] if isinstance(target, nn.Module) else getattr(target, "components", {}).values()
+    )
+    candidates = [
+        module
+        for part in parts
+        if isinstance(part, nn.Module)
+        for module in part.modules()
+        if module is part or is_library_model(module)
+    ]
+    if found := [model for model in dict.fromkeys(candidates) if families_in(model)]:
+        return found
+    raise TypeError(
+        f"{type(target).__name__} holds no model that ditfuse knows. It knows the blocks of "
+        f"diffusers' {', '.join(names[0] for names in FAMILIES.values())}."
+    )
+
+
+def matches(model: nn.Module, families: Sequence[Family]) -> Iterator[tuple[nn.Module, "Recipe"]]:
+    """Each module with the recipe of its class, or else of its nearest base."""
+    anywhere = {recipe.stock_class: recipe for family in families for recipe in family.blocks}
+    inside = anywhere | {recipe.stock_class: recipe for f in families for recipe in f.parts}
+    pending, seen = [(model, anywhere)], set[nn.Module]()
+    for module, known in pending:
+        recipe = next((known[base] for base in type(module).__mro__ if base in known), None)
+        if recipe:
+            yield module, recipe
+        pending += [(child, inside if recipe else known) for child in _own_children(module, seen)]

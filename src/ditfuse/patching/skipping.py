@@ -1,0 +1,63 @@
+"""Whether a recipe may do a module's work itself, without calling the module."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from ditfuse.patching.fingerprint import watch
+from ditfuse.patching.forwards import is_class_forward
+
+_REVIEWED: dict[object, "Reviewed"] = {}
+
+
+class Reviewed:
+    """A stock class whose forward has been read, so that recipes may restate it.
+
+    `restates` names the other stock functions that this covers, relative to `source` or as
+    `module:name`. `reviewed` holds the fingerprints of all that code that are known to be right.
+    """
+
+    def __init__(
+        self, source: ModuleType, class_name: str, *, reviewed: str, restates: Sequence[str] = ()
+    ) -> None:
+        self.stock_class: Any = getattr(source, class_name, None)
+        names = [f"{class_name}.forward", *restates]
+        self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
+        prefix = f"{class_name}."
+        self._methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]
+        _REVIEWED[self.stock_class] = self
+
+    def differs(self, module: nn.Module) -> bool:
+        """Whether the module would run other code than was read, through its class or its own."""
+        for name in self._methods:
+            if name in module.__dict__:
+                return True
+        return self.outdated()
+
+
+def has_torch_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling `module` runs a hook, or code that replaces what its class had."""
+    if has_torch_hooks(module):
+        return True
+    if "forward" in module.__dict__ and not is_class_forward(module.forward, module):
+        return True
+    reviewed = _REVIEWED.get(type(module))
+    return reviewed is not None and reviewed.differs(module)
+
+
+def may_skip(module: nn.Module, stock_class: type) -> bool:
+    """Whether calling `module` runs the reviewed forward of `stock_class`, and nothing else."""
+    return type(module) is stock_class and stock_class in _REVIEWED and not is_altered(module)

@@ -1,0 +1,124 @@
+"""`Patch`, which the patched modules of one model share: its options, and its counts."""
+
+import functools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ditfuse.patching import forwards, search, steps
+from ditfuse.patching.forwards import MARK
+from ditfuse.patching.skipping import has_torch_hooks
+from ditfuse.runtime.tally import Tally
+
+_live: "weakref.WeakSet[Patch]" = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class Patch:
+    """Pickles name this class, and through it only families and the model's own class."""
+
+    exact: bool = True
+    tally: Tally = field(default_factory=Tally)
+    families: tuple[str, ...] = ()
+    model_class: type | None = None
+    """The library model whose entry methods are intercepted, if the blocks are in one."""
+    dense_streams: bool = False
+    """Whether a transposed stream may be made contiguous, because no hook can see that."""
+    warned: bool = False
+    outline: int = 0
+    """`_outline` of the model when its modules were last marked, or 0 if one has changed since."""
+    hooks_made: int = -1
+    """How many hooks the process had made when the model was last found to have none."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, outline=0, hooks_made=-1)
+        self._intercept()
+
+    def refresh(self, model: nn.Module) -> None:
+        """Brings the patch up to date with its model. It runs before each step, so it is quick."""
+        if (outline := _outline(model)) != self.outline:
+            self.adopt(model)
+            self.outline, self.hooks_made = outline, -1
+        else:
+            self._intercept()  # Other code may have assigned to a class's forward since.
+        transposes = any(f.dense_streams and f.model is type(model) for f in self.loaded_families())
+        if transposes and self.hooks_made != RemovableHandle.next_id:
+            self.dense_streams = not any(map(has_torch_hooks, model.modules()))
+            self.hooks_made = RemovableHandle.next_id if self.dense_streams else -1
+
+    def adopt(self, model: nn.Module) -> None:
+        """Marks the model, and each module in it that has a recipe."""
+        self.families = tuple(sorted({*self.families, *search.families_in(model)}))
+        if search.is_library_model(model):
+            self.model_class = type(model)
+        self._intercept()
+        self.mark(model)
+        for module, recipe in search.matches(model, self.loaded_families()):
+            if type(module) is recipe.stock_class:
+                recipe.outdated()  # Warns now, rather than in the middle of a step.
+                self.mark(module)
+
+    def mark(self, module: nn.Module) -> None:
+        vars(module)[MARK] = self
+        forwards.rebind(module)
+
+    def remove(self, model: nn.Module) -> None:
+        """Unmarks the model, and restores the classes that no other patch needs."""
+        if self.model_class in (None, type(model)):  # Otherwise this is only a part of its model.
+            _live.discard(self)
+        forwards.restore_all_but({cls for patch in _live for cls in patch._classes()})
+        for module in model.modules():
+            if vars(module).get(MARK) is self:
+                del vars(module)[MARK]
+                forwards.rebind(module)
+
+    def loaded_families(self) -> list[search.Family]:
+        return [search.family_named(name) for name in self.families]
+
+    def _entries(self) -> list[tuple[type, str]]:
+        """Each entry method, with the class that defines it."""
+        bases = self.model_class.__mro__ if self.model_class else ()
+        entries = []
+        for name in {name for family in self.loaded_families() for name in family.entries}:
+            owner = next((base for base in bases if name in vars(base)), nn.Module)
+            if owner is not nn.Module:
+                entries.append((owner, name))
+        return entries
+
+    def _classes(self) -> set[type]:
+        recipes = (recipe for family in self.loaded_families() for recipe in family.recipes)
+        return {recipe.stock_class for recipe in recipes} | {owner for owner, _ in self._entries()}
+
+    def _intercept(self) -> None:
+        _live.add(self)
+        _watch_assignments()
+        for family in self.loaded_families():
+            for recipe in family.recipes:
+                recipe.intercept()
+        for owner, name in self._entries():
+            forwards.intercept(owner, name, steps.entry)
+
+
+def _outline(model: nn.Module) -> int:
+    """A hash of the model's children and theirs, which its blocks are among.
+
+    Walking all of its modules would cost a short step several percent.
+    """
+    children = [child for child in model._modules.values() if child is not None]
+    inner = [module for child in children for module in child._modules.values()]
+    return hash((id(model), *map(id, children), *map(id, inner)))
+
+
+@functools.cache
+def _watch_assignments() -> None:
+    """Has PyTorch say when a module inside a block is replaced, which the outline cannot show."""
+
+    def assigned(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        state = vars(parent).get(MARK)
+        if state is not None and type(parent) is not state.model_class:
+            state.outline = 0
+
+    nn.modules.module.register_module_module_registration_hook(assigned)

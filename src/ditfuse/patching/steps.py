@@ -1,0 +1,150 @@
+"""A step: one call of a patched model, or of a patched block from outside its model.
+
+It decides once whether anything can be fused. If not, every module runs its stock forward.
+"""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from ditfuse.patching.forwards import MARK, Method
+from ditfuse.patching.skipping import is_altered
+from ditfuse.patching.views import one_step
+from ditfuse.runtime import choice
+from ditfuse.runtime.tally import current_tally
+
+if TYPE_CHECKING:
+    from ditfuse.patching.state import Patch
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_FAMILIAR_CODE = ("torch.nn.", "diffusers.", "peft.")
+
+
+class Step(NamedTuple):
+    idle: bool
+    """Nothing in it can be fused."""
+    frozen: bool
+    """It is known that no gradient can start in it, although they are enabled."""
+
+
+current_step: ContextVar[Step | None] = ContextVar("ditfuse_step", default=None)
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _tensors_in(value.values() if isinstance(value, dict) else value)
+
+
+def devices_of(args: Arguments, kwargs: Keywords) -> list[torch.device]:
+    return [tensor.device for tensor in _tensors_in((args, kwargs))]
+
+
+def device_obstacle(*devices: torch.device) -> str | None:
+    """Why "auto" has no kernel for any of these devices. The other backends always run recipes."""
+    if choice.current_backend.get() != "auto":
+        return None
+    obstacles = [choice.obstacle(device, "auto") for device in dict.fromkeys(devices)]
+    return obstacles[0] if obstacles and all(obstacles) else None
+
+
+def mode_obstacle() -> str | None:
+    if torch._C._is_any_autocast_enabled():
+        return "autocast is on, and changes where the stock code rounds"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation is on"
+    return None
+
+
+def gradient_obstacle(module: nn.Module, args: Arguments, kwargs: Keywords) -> str | None:
+    """For when gradients are enabled. A recipe could not give stock's once they had started."""
+    if any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))) or any(
+        parameter.requires_grad for parameter in module.parameters()
+    ):
+        return "gradients are needed"
+    if any(_runs_unknown_code(inner) for inner in module.modules()):
+        return "gradients are enabled, and a hook or unknown module may start them"
+    return None
+
+
+def _runs_unknown_code(module: nn.Module) -> bool:
+    parts = (module, module.__dict__.get("processor", module))
+    return is_altered(module) or not all(
+        type(p).__module__.startswith(_FAMILIAR_CODE) for p in parts
+    )
+
+
+def run(
+    state: "Patch",
+    method: Method,
+    module: nn.Module,
+    args: Arguments,
+    kwargs: Keywords,
+    whole: bool,
+) -> Any:
+    """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
+    differentiable = torch.is_grad_enabled()
+    reason = device_obstacle(*devices_of(args, kwargs)) or mode_obstacle()
+    if differentiable and not reason:
+        reason = gradient_obstacle(module, args, kwargs)
+    token = current_step.set(Step(idle=bool(reason), frozen=differentiable))
+    try:
+        if reason:
+            state.tally.reasons[f"{type(module).__name__}: {reason}"] += 1
+            if whole:
+                _warn_once(state, module, reason)
+            return method(module, *args, **kwargs)
+        if whole:
+            state.refresh(module)
+        return _counted(state, method, module, args, kwargs, whole)
+    finally:
+        current_step.reset(token)
+
+
+def _counted(
+    state: "Patch",
+    method: Method,
+    module: nn.Module,
+    args: Arguments,
+    kwargs: Keywords,
+    whole: bool,
+) -> Any:
+    tally = state.tally
+    fused, fallbacks = tally.fused, tally.reasons.total()
+    tally_token, exact_token = current_tally.set(tally), choice.must_be_exact.set(state.exact)
+    try:
+        with one_step():
+            result = method(module, *args, **kwargs)
+    finally:
+        current_tally.reset(tally_token)
+        choice.must_be_exact.reset(exact_token)
+    if whole and tally.fused == fused and tally.reasons.total() > fallbacks:
+        _warn_once(state, module, tally.reasons.most_common(1)[0][0])
+    return result
+
+
+def _warn_once(state: "Patch", model: nn.Module, reason: str) -> None:
+    if not state.warned and choice.current_backend.get() == "auto":
+        state.warned = True
+        message = f"ditfuse fused nothing in a step of {type(model).__name__}: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def entry(cls: type, stock: Method) -> Method:
+    """A model's entry method. It keeps the count going while blocks run compiled."""
+
+    def step(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if MARK not in self.__dict__ or torch.compiler.is_compiling():
+            return stock(self, *args, **kwargs)
+        return run(self.__dict__[MARK], stock, self, args, kwargs, whole=True)
+
+    return step

@@ -1,0 +1,61 @@
+"""Checks and allocates tensors with the C++ helpers of PyTorch's compiled graphs.
+
+They are several times faster than Python, but private, so each has a plain twin for a PyTorch
+that lacks it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ditfuse.runtime.call import Outs, Result
+
+
+def _private(name: str) -> Any:
+    return getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), name, None)
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes the items at those places of a tuple, as a tuple even if there is only one."""
+    start = places[0] if places else 0
+    if list(places) == list(range(start, start + len(places))):
+        return itemgetter(slice(start, start + len(places)))
+    return itemgetter(*places)
+
+
+def _traits(tensor: Tensor | None) -> object:
+    if tensor is None:
+        return None
+    kind = type(tensor), torch._C._dispatch_keys(tensor).raw_repr(), tensor.requires_grad
+    return kind, tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def matcher(slots: Outs) -> Callable[[Outs], bool]:
+    """Says whether other slots hold tensors like these in the same places.
+
+    That covers type, dispatch keys, dtype, device, requires_grad, shape and strides.
+    """
+    guard_type = _private("TensorGuards")
+    if guard_type is None:
+        traits = list(map(_traits, slots))
+        return lambda others: list(map(_traits, others)) == traits
+    take = picker([place for place, tensor in enumerate(slots) if tensor is not None])
+    guard = functools.partial(guard_type, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(set(map(id, take(slots)))) == len(take(slots)):
+        check_all = guard(*take(slots)).check
+        return lambda others: check_all(*take(others))
+    guards = [guard(tensor) for tensor in take(slots)]  # One guard would reject a repeated tensor.
+    return lambda others: all(map(guard_type.check, guards, take(others)))
+
+
+def allocator(result: Result, device: torch.device) -> Callable[[], Tensor]:
+    """Makes an empty result. On a GPU, that must be the current device."""
+    shape = tuple(result.shape)
+    strides = tuple(result.strides or torch.empty(shape, device="meta").stride())
+    if device.type == "cuda" and (empty := _private("_empty_strided_cuda")):
+        return functools.partial(empty, shape, strides, result.dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=result.dtype, device=device)
