@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available()
+if os.environ.get("REQUIRE_GPU") and not HAS_GPU:  # Otherwise the interpreter would pass for one.
+    pytest.exit("REQUIRE_GPU is set, but PyTorch cannot use a GPU", returncode=2)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 torch.set_num_threads(1)

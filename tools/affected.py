@@ -1,6 +1,7 @@
 """Picks the tests and benchmarks that a change can affect, from the import graph, and runs them."""
 
 import argparse
+import re
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -40,6 +41,11 @@ def _is_runnable(path: str) -> bool:
     )
 
 
+def _runnable() -> list[str]:
+    paths = (path for folder in ("tests", "benchmarks") for path in Path(folder).rglob("*.py"))
+    return sorted(filter(_is_runnable, (path.as_posix() for path in paths)))
+
+
 def _is_documentation(path: str) -> bool:
     return path.endswith(".md") or path.startswith(("docs/", "examples/"))
 
@@ -65,10 +71,7 @@ def select(changed: Iterable[str]) -> dict[str, str]:
     """Each chosen file with the first reason for it. The working directory is the repository."""
     sys.path[:0] = [str(Path.cwd()), str(Path.cwd() / "src")]
     graph = grimp.build_graph(*PACKAGES, cache_dir=None)
-    files = (
-        path.as_posix() for folder in ("tests", "benchmarks") for path in Path(folder).rglob("*.py")
-    )
-    runnable = sorted(filter(_is_runnable, files))
+    runnable = _runnable()
     chosen: dict[str, str] = {}
     for path in changed:
         if _is_documentation(path):
@@ -106,7 +109,10 @@ def main() -> int:
     try:
         chosen = select(changed_files(given.base))
     except subprocess.CalledProcessError:
-        parser.error(f"cannot compare with {given.base!r}")
+        if not re.fullmatch("[0-9a-f]{40}", given.base):
+            parser.error(f"cannot compare with {given.base!r}")
+        # A first push names a commit of zeros, and a force push one that may be gone.
+        chosen = dict.fromkeys(_runnable(), f"{given.base[:7]} is not there to compare with")
     if given.action == "needs-gpu":
         print(str(needs_gpu(chosen)).lower())
         return 0

@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 concurrency:
-  group: changes-${{ github.head_ref || github.sha }}
+  group: changes-${{ github.event.pull_request.number || github.sha }}
   cancel-in-progress: true
 
 env:
@@ -22,10 +22,10 @@ jobs:
     outputs:
       needs-gpu: ${{ steps.choice.outputs.needs-gpu }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
           cache: pip
@@ -38,18 +38,21 @@ jobs:
 
   gpu:
     needs: cpu
-    # A fork's code never reaches the self-hosted machine.
+    # This skips forks, but a fork can edit this file. Only the repository's settings keep its code
+    # off the self-hosted machine: require approval for all outside contributors.
     if: needs.cpu.outputs.needs-gpu == 'true' && !github.event.pull_request.head.repo.fork
     runs-on: [self-hosted, gpu]
     timeout-minutes: 60
+    env:
+      REQUIRE_GPU: "1"
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0
       - run: nvidia-smi
       - run: make test-changed BASE="$BASE"
       - run: make bench-changed BASE="$BASE"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: benchmarks
           path: build/benchmarks

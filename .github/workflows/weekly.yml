@@ -16,9 +16,11 @@ jobs:
         runner: [ubuntu-latest, gpu]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 90
+    env:
+      REQUIRE_GPU: ${{ matrix.runner == 'gpu' && '1' || '' }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: make .venv/.ready

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from ditfuse.ops.activation import ActivationCall
@@ -139,9 +140,12 @@ def main(name):
     for label, call in calls().items():
         launch = call.plan([torch.empty(r.shape, dtype=r.dtype) for r in call.check()]).launch
         variants[label] = compiler.variant(launch)
-        facts[label] = inspect(compiler.build(*variants[label], target)) | {
-            "threads": launch.warps * target.warp_size
-        }
+        kernel = compiler.build(*variants[label], target)
+        facts[label] = inspect(kernel) | {"threads": launch.warps * target.warp_size}
+        compiler.check_whole(kernel.kernel)
+        for length in (0, 40, len(kernel.kernel) - 1):
+            with pytest.raises(ValueError, match="truncated"):
+                compiler.check_whole(kernel.kernel[:length])
     if name == "sm_90":
         real = triton.compile
         triton.compile = lambda source, target, options: real(

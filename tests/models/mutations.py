@@ -88,3 +88,19 @@ def mutated(model, inputs, mutations):
 
 def seen_by_hooks(model):
     return [entry for module in model.modules() for entry in vars(module).get("seen", ())]
+
+
+class Layouts(torch.overrides.TorchFunctionMode):
+    """Records the layouts by which a GPU picks its products and attention, for a CPU to check."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        operands = [*args, *(kwargs or {}).values()]
+        if function is nn.functional.linear:
+            self.seen.append(real_strides(operands[0]))
+        elif function is nn.functional.scaled_dot_product_attention:
+            self.seen.append([x.stride(-1) == 1 for x in operands[:3]])
+        return function(*args, **(kwargs or {}))

@@ -36,7 +36,8 @@ def replica(module):
 
 def accepts(rig, changes):
     model, inputs = mutations.mutated(rig.stock, rig.inputs, changes)
-    with contextlib.suppress(Exception), torch.no_grad():
+    # The fast attention kernels do not check that k and v are equally long.
+    with contextlib.suppress(Exception), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         return bool(model(**inputs))
     return False
 
@@ -69,15 +70,17 @@ class NeverWorseContract:
         pytest.fail("stock accepted too few mutations")
 
     def assert_random_case(self, rig, accepted, **options):
-        results = []
+        results, layouts = [], {}
         for patched in (False, True):
             model, inputs = mutations.mutated(rig.stock, rig.inputs, accepted)
-            outputs = tensors_of((patch(model, **options) if patched else model)(**inputs))
+            with mutations.Layouts() as layouts[patched]:
+                outputs = tensors_of((patch(model, **options) if patched else model)(**inputs))
             results.append([(y, real_strides(y)) for y in outputs] + mutations.seen_by_hooks(model))
         (expected, expected_strides), (actual, strides) = (zip(*result) for result in results)
         print(rig.dtype, rig.sample.config, *(m.args for m in accepted))
         assert_same_bits(actual, expected)
         assert strides == expected_strides
+        assert layouts[True].seen == layouts[False].seen != []
         return report(model)
 
     @pytest.mark.parametrize("seed", range(SEEDS))
@@ -174,7 +177,7 @@ class NeverWorseContract:
     @pytest.mark.parametrize("transform", ["jvp", "vmap"])
     def test_torch_func(self, device, transform):
         rig = Rig(self.sample.small(), device, torch.float32)
-        x = rig.inputs[rig.sample.latent_key]
+        x, twin = rig.inputs[rig.sample.latent_key], patch(rig.twin)
 
         def transformed(model):
             def step(x):
@@ -189,7 +192,7 @@ class NeverWorseContract:
             expected = transformed(rig.stock)
         except RuntimeError as error:
             pytest.skip(f"stock cannot: {str(error)[:60]}")
-        assert_same_bits(transformed(patch(rig.twin)), expected)
+        assert_same_bits(transformed(twin), expected)
         assert ["torch.func" in reason for reason in report(rig.twin).reasons] == [True]
 
     def test_blocks_compile_as_many_graphs_as_stocks(self, device):

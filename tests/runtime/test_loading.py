@@ -22,7 +22,7 @@ from ditfuse.runtime.tally import counting
 class SlowKernel:
     """Loads as Triton's kernels do: the launcher is set some time before the function."""
 
-    packed_metadata = None
+    packed_metadata, kernel = None, bytes(64)
 
     def __init__(self, launches, interruptions):
         self.run = self.function = None
@@ -114,7 +114,7 @@ def test_a_truncated_file_in_the_cache(tmp_path, monkeypatch, suffix):
 
     assert "ditfuse" not in run().stderr
     (file,) = tmp_path.rglob(f"row_kernel.{suffix}")
-    file.write_bytes(file.read_bytes()[:40])
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     result = run()
     assert result.stdout == "16.0\n", result.stderr
     assert result.stderr.count("cannot be built or loaded") == 1 and str(tmp_path) in result.stderr

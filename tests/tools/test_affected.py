@@ -145,3 +145,9 @@ def test_an_untracked_test_runs_and_its_failure_shows(repository):
 def test_an_unknown_base_is_an_error(repository):
     result = repository.run("list", "nowhere")
     assert result.returncode == 2 and "cannot compare with 'nowhere'" in result.stderr
+
+
+@pytest.mark.parametrize("commit", ["0" * 40, "ab" * 20], ids=["a first push", "a force push"])
+def test_a_commit_that_is_not_there_picks_everything(repository, commit):
+    lines = repository.run("list", commit).stdout.splitlines()
+    assert {line.partition(": ")[0] for line in lines} == EVERYTHING

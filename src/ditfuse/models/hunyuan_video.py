@@ -127,7 +127,8 @@ def _replacing_norm(
     shift, scale = torch.cat([usual[0], replaced[0]]), torch.cat([usual[1], replaced[1]])
     index = _first_frame_index(x, first_frame_num_tokens, usual[0], replaced[0])
     y = modulated(module.norm, x, scale, shift, index=index)
-    return y, *usual[2:], *replaced[2:]
+    # Stock concatenates two parts, so its result is contiguous whatever the norm gave.
+    return y.contiguous(), *usual[2:], *replaced[2:]
 
 
 @Recipe(

@@ -7,6 +7,7 @@ already says what to specialise on, so it is compiled directly and its arguments
 import copy
 import functools
 import itertools
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -75,6 +76,15 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
     return triton.compile(_source(kernel, arguments), target, options)
 
 
+def check_whole(binary: bytes) -> None:
+    """A driver can crash on a truncated ELF file, whose tables of contents come last."""
+    if len(binary) >= 64:
+        programs, sections, _, _, *tables = struct.unpack_from("<QQIH4H", binary, 32)
+        if len(binary) >= max(programs + tables[0] * tables[1], sections + tables[2] * tables[3]):
+            return
+    raise ValueError("its machine code is truncated")
+
+
 @functools.cache  # Lengths make no variants, and a CUDA graph may still need any of them.
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
     """The variant, ready to launch on the current device, or a `LoadError` that says why not.
@@ -89,6 +99,7 @@ def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object,
                 launcher_type = triton.runtime.driver.active.launcher_cls
                 pool.submit(launcher_type, _source(kernel, arguments), None)
             compiled = build(kernel, warps, arguments)
+        check_whole(compiled.kernel)
         compiled._init_handles()  # Triton would load it lazily, and keep it if that is interrupted.
     except Exception as error:  # A broken cache or an unknown chip can raise nearly any type.
         cause = " ".join(str(error).split())[:200]

@@ -20,18 +20,21 @@ _tried: dict[tuple[object, torch.device], int | None] = {}
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    if tensor.is_floating_point() and tensor.element_size() > 1:
-        tensor = tensor.masked_fill(tensor.isnan(), torch.nan)
     return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Equal in shape, dtype and every bit, except that any NaN matches any NaN."""
-    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
-    return alike and torch.equal(_bytes(a), _bytes(b.to(a.device)))
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    a, b = (x.detach().to(a.device).resolve_conj().resolve_neg() for x in (a, b))
+    if torch.equal(_bytes(a), _bytes(b)):
+        return True
+    if a.is_complex():
+        a, b = torch.view_as_real(a), torch.view_as_real(b)
+    if not a.is_floating_point() or a.element_size() == 1:
+        return False
+    return torch.equal(*(_bytes(x.masked_fill(x.isnan(), torch.nan)) for x in (a, b)))
 
 
 def sample(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -88,25 +88,30 @@ def _twin(tensor: Tensor) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-Noise = Callable[..., Tensor]
+# The data takes few kinds of operator, because a GPU loads code for each at its first use.
+Noise = Callable[[Sequence[int]], Tensor]
+
+
+def _cube(x: Tensor) -> Tensor:
+    return x * x * x
 
 
 def _varied(noise: Noise, shape: Sequence[int], first: bool) -> Tensor:
     """Rows of many scales and offsets, with outliers."""
     rows = (*shape[:-1], 1) if shape else ()
-    return (noise(shape) ** 3 + noise(rows) ** 3) * noise(rows).exp()
+    return (_cube(noise(shape)) + _cube(noise(rows))) * (3 * noise(rows))
 
 
 def _balanced(noise: Noise, shape: Sequence[int], first: bool) -> Tensor:
     """Rows that sum to zero. Their zeros show the whole error of a mean, and so its order."""
-    half = noise(shape) ** 3 * (noise(shape) > 0)
+    half = _cube(noise(shape)) * (noise(shape) > 0).float()
     return half - half.flip(-1) if shape else half
 
 
 def _cancelling(noise: Noise, shape: Sequence[int], first: bool) -> Tensor:
     """Values near ±1 and ±2. Their sums often cancel, which shows a product that is not rounded."""
-    near = noise(shape).sign() if first else noise(shape).sign() * (1.5 + noise(shape).sign() / 2)
-    return near + noise(shape) / 64
+    near = 2 * (noise(shape) > 0).float() - 1
+    return (near if first else near * (1 + (noise(shape) > 0).float())) + noise(shape) * 2**-6
 
 
 def _memory(tensor: Tensor) -> Tensor:

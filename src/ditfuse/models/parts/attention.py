@@ -61,8 +61,9 @@ def across_heads(module: nn.Module, x: Tensor, heads: int) -> tuple[Tensor, Norm
 
 
 def _fits(rope: Rope | None, x: Tensor) -> bool:
-    """Whether the rotation of `x` has x's shape, and stock's rounding of it is a kernel's."""
-    if x.dtype not in KERNEL_DTYPES:
+    """Whether stock's rotation of `x` has x's shape, and the layout and rounding of a kernel's."""
+    sample, token, head, channel = x.stride()
+    if not sample >= token >= head >= channel == 1 or x.dtype not in KERNEL_DTYPES:
         return False
     return rope is None or rope.cos.ndim == 2 or rope.cos.shape[0] in (1, x.shape[0])
 
@@ -82,13 +83,15 @@ def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = Tru
     x = normalised(x, norm)
     if rope.cos.ndim > 2 and x.shape[0] == 1:
         x = x.expand(rope.cos.shape[0], -1, -1, -1)
-    return apply_rope(x.float() if in_fp32 else x, rope).to(x.dtype)
+    wide = x.float() if in_fp32 else x
+    # Stock's result keeps x's order of axes, by which attention chooses its kernel.
+    return apply_rope(wide, rope, out=torch.empty_like(wide)).to(x.dtype)
 
 
 def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
     """One stream's normalised and rotated q and k, and its v."""
     q, k, v, q_norm, k_norm, rope = part
-    if q.dtype == k.dtype and q.shape == k.shape and _fits(rope, q):
+    if q.dtype == k.dtype and q.shape == k.shape and _fits(rope, q) and _fits(None, k):
         q, k = QK_NORM_ROPE(
             head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), (None, None)
         )
