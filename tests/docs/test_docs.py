@@ -13,11 +13,14 @@ import torch
 
 import ditfuse
 from benchmarks.support import presentation
+from ditfuse.patching import search
 from tests.models.ranks import run_on_two_ranks
+from tests.models.rig import on_kernels
 from tests.support.pipeline import tiny_pipeline
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ARCHITECTURE = ROOT / "docs/architecture.md"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -38,13 +41,25 @@ def _no_downloads(monkeypatch, tmp_path):
 
 @pytest.mark.usefixtures("_no_downloads")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if code_blocks(page) and page != ARCHITECTURE],
+    ids=lambda page: page.name,
 )
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"  # A file, because recipes and kernels read their own source.
     script.write_text("\n".join(code_blocks(page)))
     assert "ditfuse" in script.read_text()
     runpy.run_path(str(script))
+
+
+def test_the_worked_examples_run_their_kernels(device, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(search, "FAMILIES", dict(search.FAMILIES))
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(code_blocks(ARCHITECTURE)))
+    with on_kernels():
+        ditfuse.unpatch(runpy.run_path(str(script))["block"])
+    stage, model = capsys.readouterr().out.splitlines()
+    assert (stage, model) == ("1 fused; {}", "ditfuse: 8 fused calls, 0 fallbacks")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,7 +14,7 @@ from ditfuse.models import flux2
 from ditfuse.patching.fingerprint import UNREADABLE, fingerprint, watch
 from ditfuse.patching.patcher import patch, report, unpatch
 from ditfuse.patching.search import FAMILIES
-from ditfuse.runtime.choice import must_be_exact
+from ditfuse.runtime.choice import backend, must_be_exact
 from ditfuse.runtime.tally import counting
 from ditfuse.samples.denoisers import SAMPLES
 from tests.models.rig import Rig, on_kernels
@@ -185,6 +185,18 @@ def test_the_whole_model_compiles(rig):
         compiled = torch.compile(patch(rig.twin), backend="eager", fullgraph=True)
         assert_same_bits(compiled(**rig.inputs), expected)
     assert (tally.fused, tally.reasons) == (15, {})  # The compiler takes the one copy.
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
+def test_compiled_blocks_with_gradients_enabled(rig, trained):
+    torch.compiler.reset()
+    graphs = []
+    for model in (rig.stock, patch(rig.twin)):
+        model.requires_grad_(trained)
+    rig.twin.compile_repeated_blocks(fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    with backend("torch"):
+        assert_same_bits(rig.twin(**rig.inputs), rig.stock(**rig.inputs))
+    assert ["ditfuse" in graph.code for graph in graphs] == [not trained] * 2
 
 
 def test_a_forward_is_a_method(rig):

@@ -1,6 +1,6 @@
 """The diffusion kernels of SGLang 0.5.9 to 1.0, by their names and signatures, as ditfuse's ops.
 
-The results have eager PyTorch's bits, which may differ from SGLang's in the last place. Tile sizes
+The results have eager PyTorch's bits, which may differ from SGLang's in the last places. Tile sizes
 are accepted and ignored. docs/sglang.md lists the other differences.
 """
 

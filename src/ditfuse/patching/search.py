@@ -32,7 +32,6 @@ FAMILIES = {
 }
 """Each file in `ditfuse.models`, with the names of its model class and then of its blocks."""
 
-_FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names}
 _LIBRARIES = ("diffusers.",)
 _MODEL_BASES = ("ModelMixin",)
 
@@ -69,7 +68,7 @@ def is_library_model(module: nn.Module) -> bool:
 
 def _family_name(module: nn.Module) -> str | None:
     for base in _library_bases(module):
-        if name := _FAMILY_OF.get(base.__name__):
+        for name in (name for name, classes in FAMILIES.items() if base.__name__ in classes):
             family = family_named(name)  # Other files have classes of the same name.
             if base is family.model or any(base is r.stock_class for r in family.blocks):
                 return name
