@@ -37,6 +37,10 @@ class TestHunyuanVideo(FamilyContract):
         rig.assert_same()
         assert seen[::2] == [True, False, True] and report(rig.twin).reasons == {}
 
+    def test_another_head_size(self, device):
+        sizes = {"attention_head_dim": 256, "rope_axes_dim": (64, 96, 96), "num_attention_heads": 1}
+        Rig(self.sample.small().with_config(**sizes), device, batch=1).assert_all_fused()
+
     def test_the_first_frame_takes_other_parameters(self, device):
         sample = self.sample.small().with_config(
             image_condition_type="token_replace", num_single_layers=2

@@ -13,6 +13,7 @@ from ditfuse.models.parts.attention import (
     Tables,
     attend,
     joint,
+    normalised,
     project,
     project_added,
     project_out,
@@ -28,8 +29,7 @@ from ditfuse.models.parts.blocks import (
     modulated,
     per_sample,
 )
-from ditfuse.models.parts.mlp import attention_beside_mlp
-from ditfuse.ops.checks import KERNEL_DTYPES
+from ditfuse.models.parts.mlp import attention_beside_mlp, is_usual
 from ditfuse.ops.head.qk_norm_rope import qk_norm_rope
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
@@ -168,10 +168,11 @@ def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
     """One projection serves both streams, but only the video's tokens are rotated."""
     q, k, v, q_norm, k_norm, _ = both
     parts = (slice(split), rope), (slice(split, None), None)
-    if q.dtype != k.dtype or q.shape != k.shape or q.dtype not in KERNEL_DTYPES:
+    # At other head sizes, PyTorch's order for a norm can depend on how many tokens it is given.
+    if q.shape[-1] != 128 or (q.dtype, q.shape) != (k.dtype, k.shape) or not is_usual(q):
         q, k = (
-            torch.cat([rotated(x[:, part], norm, turn) for part, turn in parts], 1)
-            for x, norm in ((q, q_norm), (k, k_norm))
+            torch.cat([rotated(x[:, part], None, turn) for part, turn in parts], 1)
+            for x in (normalised(q, q_norm), normalised(k, k_norm))
         )
         return q, k, v
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)

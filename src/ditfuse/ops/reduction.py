@@ -23,7 +23,7 @@ from ditfuse.runtime.launch import (
 )
 
 WIDEST = 16384
-"""A row stays in registers between its statistics and its output."""
+"""The widest norm. A row must stay in registers from its statistics to its output."""
 TOO_WIDE = f"rows wider than {WIDEST} do not fit a kernel"
 
 _FULL_BLOCK_ROWS = 16  # From here on, the number of rows no longer changes the tree of a mean.
@@ -33,7 +33,10 @@ _PROBE_EPS = 1e-6
 
 @dataclass(frozen=True)
 class MeanTree:
-    """`lanes` threads keep `vector` sums each, and fold within each `group`, then across."""
+    """PyTorch's order for a mean: each of `lanes` threads keeps `vector` partial sums.
+
+    The threads are then added up within each `group` of them, and last the groups.
+    """
 
     lanes: int
     vector: int
@@ -104,7 +107,7 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) ->
 def reduction_tile(stage: NormStage, itemsize: int, crowded: bool = False) -> Tile:
     """Whole rows, spread so that each of PyTorch's lanes stays within one of our threads.
 
-    A `crowded` kernel has many operands to hold, and gives that up for more threads.
+    A `crowded` kernel holds many operands, so it uses more threads and lets a lane span two.
     """
     columns = stage.columns
     if columns <= 512:

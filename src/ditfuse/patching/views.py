@@ -30,7 +30,10 @@ def one_step() -> Iterator[None]:
 
 
 def reused(make: Callable[..., Views], tensors: Sequence[Tensor], *options: object) -> Views:
-    """`make(*tensors, *options)`, which must only make views, or its last result in this step."""
+    """`make(*tensors, *options)`, computed once in a step for the same tensors.
+
+    `make` must only make views.
+    """
     kept = None if torch.compiler.is_compiling() else _kept.get()
     if kept is None:
         return make(*tensors, *options)

@@ -23,7 +23,7 @@ from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer, varia
 
 Launcher = Callable[[Sequence[int]], None]
 
-_loading = threading.Lock()  # Two threads must not each load a kernel, and keep only one alive.
+_loading = threading.Lock()  # If two threads loaded a kernel, the cache would keep only one.
 
 # Triton 3.6 builds a C launcher for each signature. Other versions take the general path below.
 _HAS_C_LAUNCHERS = triton.__version__.startswith("3.6.") and not torch.version.hip
@@ -85,7 +85,8 @@ def check_whole(binary: bytes) -> None:
     raise ValueError("its machine code is truncated")
 
 
-@functools.cache  # Lengths make no variants, and a CUDA graph may still need any of them.
+# No kernel is ever dropped, because a CUDA graph may still need it. New lengths add none.
+@functools.cache
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
     """The variant, ready to launch on the current device, or a `LoadError` that says why not.
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 VECTOR_BYTES = 16
 TILE_ELEMENTS = 1024
-_LEADING_AXES = 3  # Fewer are padded to this, so that a batch of one needs no kernel of its own.
+# A shape with fewer leading axes is padded, so that a batch of one needs no kernel of its own.
+_LEADING_AXES = 3
 _INT32_LIMIT = 2**31 - 2**16  # Leaves room for the overhang of the last tile.
 
 
@@ -81,7 +82,7 @@ def index_bits(*extents: int) -> int:
 
 
 def vectored(value: int, vector: int, bits: int = 64) -> Integer:
-    """A run-time integer, marked if it keeps vectors of that many elements whole."""
+    """A run-time integer. The compiler is told if it is a multiple of `vector`."""
     return Integer(value, bits, vector if value % vector == 0 else 1)
 
 
@@ -140,7 +141,9 @@ class Rows:
         return ceil_div(self.count, tile.rows) * ceil_div(self.width, tile.columns)
 
     def extent(self, tile: Tile, *, fixed_width: bool = False) -> tuple[object, ...]:
-        """Rows, inner leading axes, width and tiles per row. A fixed width fits one tile."""
+        """What `locate` needs: the number of rows, the inner leading axes, the width, and the tiles
+        in a row. With `fixed_width`, the width is compiled in and one tile holds a whole row.
+        """
         bits = index_bits(self.count, self.width)
         axes = tuple(divisor(size, bits) for size in ([1] * self._padding + self._sizes)[1:])
         if fixed_width:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _constants: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
-"""One for each model configuration and device. A CUDA graph may read it, so none is dropped."""
+"""The frequencies of each configuration and device. They stay, as a CUDA graph may read them."""
 
 
 def _per_channel(

@@ -15,7 +15,7 @@ from ditfuse.runtime.validation import check_out
 
 class CopyCall(NamedTuple):
     src: Tensor
-    to: str = ""  # "heads" or "tokens", for the axis that goes first.
+    to: str = ""  # Which axis goes first, "heads" or "tokens". A plain copy has neither.
     heads: int = 0
 
     def labels(self) -> Sequence[str]:

@@ -39,7 +39,8 @@ class ScatterCall(NamedTuple):
         return [Result(self.input.shape, self.input.dtype, ("input",))]
 
     def _slice(self) -> Tensor:
-        step = min(self.step, 2**31 * 2**10)  # A larger one takes one element too, but overflows.
+        # Any larger step also takes one element, but would overflow inside PyTorch.
+        step = min(self.step, 2**41)
         return torch.ops.aten.slice(self.input, self.dim, self.start, self.end, step)
 
     def reference(self) -> list[Tensor]:
