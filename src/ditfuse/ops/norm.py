@@ -67,32 +67,38 @@ Reader = Callable[[Any], Norm | None]
 """Gives a module's norm, or None if it spans several axes."""
 
 
-def _parameter(module: Any, name: str) -> Tensor | None:
-    """`getattr`, which costs a module a microsecond for a parameter."""
+def _affine(module: Any, biased: bool = True) -> tuple[Tensor | None, Tensor | None]:
+    """Its weight and bias. `getattr` would take a microsecond to find each parameter."""
     parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
+    if "weight" in parameters and (not biased or "bias" in parameters):
+        return parameters["weight"], parameters["bias"] if biased else None
+    weight = parameters.get("weight")
+    return module.weight if weight is None else weight, module.bias if biased else None
 
 
-def _read(module: Any, kind: str, rounding: str) -> Norm | None:
-    if len(shape := module.normalized_shape) != 1:
-        return None
-    eps = _FLOAT32_EPS if (eps := module.eps) is None else eps
-    bias = _parameter(module, "bias") if kind == "layer" else None
-    return Norm(kind, eps, _parameter(module, "weight"), bias, rounding, shape[0])
+def _torch_reader(kind: str, rounding: str) -> Reader:
+    def read(module: Any) -> Norm | None:
+        weight, bias = _affine(module, kind == "layer")
+        shape, eps = module.normalized_shape, _FLOAT32_EPS if module.eps is None else module.eps
+        return Norm(kind, eps, weight, bias, rounding, shape[0]) if len(shape) == 1 else None
+
+    return read
 
 
 def _read_diffusers_rms(module: Any) -> Norm | None:
-    if len(module.dim) != 1:
-        return None
-    weight = _parameter(module, "weight")
-    bias = None if weight is None else _parameter(module, "bias")  # It ignores a lone bias.
-    return Norm("rms", module.eps, weight, bias, "before_weight", module.dim[0])
+    (weight, bias), shape = _affine(module), module.dim
+    bias = None if weight is None else bias  # The module ignores a bias without a weight.
+    return (
+        Norm("rms", module.eps, weight, bias, "before_weight", shape[0])
+        if len(shape) == 1
+        else None
+    )
 
 
 READERS: dict[tuple[str, str], Reader] = {
-    (nn.LayerNorm.__module__, "LayerNorm"): lambda module: _read(module, "layer", "output"),
-    (nn.RMSNorm.__module__, "RMSNorm"): lambda module: _read(module, "rms", "output"),
-    ("diffusers.models.normalization", "FP32LayerNorm"): lambda m: _read(m, "layer", "fp32"),
+    (nn.LayerNorm.__module__, "LayerNorm"): _torch_reader("layer", "output"),
+    (nn.RMSNorm.__module__, "RMSNorm"): _torch_reader("rms", "output"),
+    ("diffusers.models.normalization", "FP32LayerNorm"): _torch_reader("layer", "fp32"),
     ("diffusers.models.normalization", "RMSNorm"): _read_diffusers_rms,
 }
 """The known norms by module and class name, so that none is imported. A family may add its own."""

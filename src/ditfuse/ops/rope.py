@@ -7,6 +7,9 @@ from torch import Tensor
 
 from ditfuse.ops.checks import at_least_float32, check_choice, check_float, check_tensor
 
+_PAIRINGS = ("adjacent", "half")
+_ROUNDINGS = ("products", "addcmul", "complex")
+
 
 @dataclass(eq=False, slots=True)
 class Rope:
@@ -30,10 +33,12 @@ class Rope:
     rounding: str = "products"
 
     def __post_init__(self) -> None:
-        check_tensor("cos", self.cos)
-        check_tensor("sin", self.sin)
-        check_choice("pairing", self.pairing, ("adjacent", "half"))
-        check_choice("rounding", self.rounding, ("products", "addcmul", "complex"))
+        if not (isinstance(self.cos, Tensor) and isinstance(self.sin, Tensor)):
+            check_tensor("cos", self.cos)
+            check_tensor("sin", self.sin)
+        if self.pairing not in _PAIRINGS or self.rounding not in _ROUNDINGS:
+            check_choice("pairing", self.pairing, _PAIRINGS)
+            check_choice("rounding", self.rounding, _ROUNDINGS)
 
     @classmethod
     def from_complex(cls, freqs: Tensor, rotary_dim: int | None = None) -> "Rope":

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ditfuse.runtime import overlap, selfcheck
 from ditfuse.runtime.call import Outs, Result, tensor_places
@@ -41,13 +43,13 @@ class Operator:
         )
 
     def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self._traced(fields, outs)
-        if torch._C._len_torch_dispatch_stack():
+        if _len_torch_dispatch_stack():
             call = with_plain_options(self._type(*fields))
             check_everything(call, outs)
             return self._traced(call, outs)
-        if torch._C._is_tracing():
+        if _is_tracing():
             return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
         return self._eager(fields, outs)
 
@@ -90,11 +92,14 @@ class Operator:
         if route.launch is None:
             return self._without_launch(route, fields, outs)
 
-        results = []
-        del addresses[route.inputs :]
-        for allocate, out in zip(route.allocators, outs):
-            results.append(result := allocate() if out is None else out)
-            addresses.append(_address(result))
+        if route.writes_only_outs:  # Their addresses are in the list already.
+            results: list[Any] = list(outs)
+        else:
+            results = []
+            del addresses[route.inputs :]
+            for allocate, out in zip(route.allocators, outs):
+                results.append(result := allocate() if out is None else out)
+                addresses.append(_address(result))
         route.launch(addresses)
         if route.neighbours:  # Autograd must learn that the caller's buffers changed.
             torch._C._increment_version(results)

@@ -11,6 +11,7 @@ from ditfuse.runtime.call import Call, Outs, tensors_of
 from ditfuse.runtime.validation import check_everything, check_memory, check_writable
 
 _MOST_PLACEMENTS = 64
+_MOST_ADDRESSES = 256
 
 
 class Route:
@@ -29,6 +30,7 @@ class Route:
         self.differentiable = any(tensor.requires_grad for tensor in tensors)
         self.allocators = [guards.allocator(result, device) for result in self.results]
         self.inputs = len(tensors) - sum(out is not None for out in outs)
+        self.writes_only_outs = all(out is not None for out in outs)
 
         # For each given output and each tensor before it, the address gaps at which they can meet.
         spans = [overlap.span(tensor) for tensor in tensors if not tensor.is_meta]
@@ -36,6 +38,7 @@ class Route:
             (i, j, -spans[j], spans[i]) for i in range(self.inputs, len(spans)) for j in range(i)
         ]
         self._safe_placements: set[tuple[int | None, ...]] = set()
+        self._safe_addresses: set[tuple[int, ...]] = set()
         self._inference_outs = any(out is not None and out.is_inference() for out in outs)
 
         self.launch: Callable[[Sequence[int]], None] | None = None
@@ -69,6 +72,9 @@ class Route:
         """Raises if an output overlaps another tensor. Each placement is examined only once."""
         if self._inference_outs:
             check_writable(outs)
+        placement = tuple(addresses)  # A model's buffers come back to the same addresses each step.
+        if placement in self._safe_addresses:
+            return
         gaps = [
             gap if low < (gap := addresses[j] - addresses[i]) < high else None
             for i, j, low, high in self.neighbours
@@ -78,3 +84,6 @@ class Route:
             if len(self._safe_placements) >= _MOST_PLACEMENTS:
                 self._safe_placements.clear()
             self._safe_placements.add(tuple(gaps))
+        if len(self._safe_addresses) >= _MOST_ADDRESSES:
+            self._safe_addresses.clear()
+        self._safe_addresses.add(placement)

@@ -101,7 +101,7 @@ def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
 
 def _alike(first: Stream, second: Stream) -> bool:
     """Whether the two streams can go into joint buffers as they are."""
-    (q, k, v, *_), (other_q, other_k, other_v, *_) = first, second
+    (q, k, v), (other_q, other_k, other_v) = first[:3], second[:3]
     shape, other = q.shape, other_q.shape
     return (
         q.dtype == k.dtype == v.dtype == other_q.dtype == other_k.dtype == other_v.dtype
@@ -192,8 +192,9 @@ def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
 def flux_heads(stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables) -> Heads:
     """q, k and v in both generations of FLUX: text first, and one table for all tokens."""
     projections, heads = stock._get_qkv_projections(attn, image, text), (-1, attn.head_dim)
-    own = stream(projections[:3], heads, attn.norm_q, attn.norm_k)
+    rope = real_rope(tables, image) if text is None else None
+    own = stream(projections[:3], heads, attn.norm_q, attn.norm_k, rope)
     if text is None:
-        return queries_and_keys(Stream(*own[:5], real_rope(tables, image)))
+        return queries_and_keys(own)
     added = stream(projections[3:], heads, attn.norm_added_q, attn.norm_added_k)
     return joint(added, own, None if tables is None else at_least_fp32(tables, image))

@@ -49,10 +49,10 @@ def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
 
 def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor]) -> Tensor:
     """`cat([y, activate(hidden)], -1)`. The activation writes its `width` columns in place."""
-    *rows, own = y.shape
-    if y.dtype != hidden.dtype or y.shape[:-1] != hidden.shape[:-1]:
+    (batch, tokens, own), shape = y.shape, hidden.shape
+    if y.dtype != hidden.dtype or batch != shape[0] or tokens != shape[1]:
         return torch.cat([y, activate(hidden)], -1)
-    both = y.new_empty((*rows, own + width))
+    both = y.new_empty((batch, tokens, own + width))
     for_attention, for_mlp = both.split_with_sizes((own, width), -1)
     strided_copy(y, for_attention)
     activate(hidden, out=for_mlp)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ditfuse.ops.checks import check_tensor, out_pair
+from ditfuse.ops.checks import out_pair
 from ditfuse.ops.head.call import APPLY_ROPE, QK_NORM_ROPE, head_fields
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
@@ -36,6 +36,7 @@ def qk_norm_rope(
     `H * d` normalises across heads; one of `d`, or none, each head. q and k may differ in `H`.
     `out` is a pair, such as slices of the joint text and image buffers.
     """
-    check_tensor("k", k)
+    if k is None:
+        raise TypeError("k is None; expected a tensor")
     q, k = QK_NORM_ROPE(head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), out_pair(out))
     return q, k
