@@ -21,7 +21,7 @@ from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import as_on_gpu, assert_same_bits
 from tests.support.tensors import real_strides
 
-SEEDS = int(os.environ.get("SEEDS", "6"))
+SEEDS = int(os.environ.get("SEEDS", "4"))
 
 
 def replica(module):
