@@ -18,6 +18,7 @@ import torch
 
 from benchmarks.support import presentation
 from benchmarks.support.op_case import OpCase
+from benchmarks.support.part_case import PartCase
 from benchmarks.support.step_case import StepCase
 
 ROOT = Path(__file__).parent
@@ -65,9 +66,12 @@ def first_calls(cases: list[tuple[Path, Any]], timed: bool) -> dict[str, dict[st
 
     steps = [(f, case.name) for f, case in cases if isinstance(case, StepCase) and case.compiled]
     op_files = {(file, "") for file, case in cases if isinstance(case, OpCase)}
+    parts = [
+        (file, case.name) for file, case in cases if isinstance(case, PartCase) and case.compiled
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         ours = list(pool.map(lambda job: patched(*job), steps if timed else []))
-        jobs = [*steps, *op_files]
+        jobs = [*steps, *parts, *op_files]
         compiled = list(pool.map(lambda job: in_new_process(*job, "compile ditfuse"), jobs))
     return {
         name: times | {"first_compile_s": other["compile"]}
@@ -95,7 +99,7 @@ def measure(cases: list[tuple[Path, Any]], output: Path, brief: bool) -> dict[st
         progress(case.name)
     # Profiles come last: once the profiler has run, every launch in the process is slower.
     for _, case in cases:
-        if isinstance(case, StepCase) and not brief:
+        if isinstance(case, (StepCase, PartCase)) and not brief:
             for name, profile in case.profiles().items():
                 found[case.name]["contenders"][name] |= profile
             progress(f"profile of {case.name}")

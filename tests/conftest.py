@@ -11,6 +11,7 @@ if os.environ.get("REQUIRE_GPU") and not HAS_GPU:  # Otherwise the interpreter w
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.models.vae.contract", "tests.models.text.contract")
 
 settings.register_profile(
     "seeded",
@@ -43,15 +44,21 @@ def dtype(request):
 @pytest.fixture(params=["installed"] if HAS_GPU else ["older", "newer"])
 def release(request, monkeypatch):
     """The PyTorch to match. Without a GPU, the kernels and the model take each known order."""
+    from ditfuse.models.vae import layouts
+
+    layouts.after.cache_clear()
     if not HAS_GPU:
         from ditfuse.ops import orders
         from tests.support import cuda_order
 
-        place = ["older", "newer"].index(request.param)
-        for name, table in (("merge", orders.MERGES), ("erf", orders.ERFS)):
+        place = {"older": 0, "between": 1, "newer": -1}[request.param]
+        tables = {"merge": orders.MERGES, "erf": orders.ERFS, "group": orders.GROUP_ORDERS}
+        for name, table in tables.items():
             monkeypatch.setitem(cuda_order.MODELLED, name, list(table)[place])
             monkeypatch.setitem(orders._chosen, (torch.device("cpu"), name), list(table)[place])
         _forget_routes(monkeypatch)
+    yield
+    layouts.after.cache_clear()
 
 
 @pytest.fixture
@@ -90,6 +97,8 @@ def _clean_slate():
 @pytest.fixture(autouse=True)
 def _large_tiles(request, monkeypatch):
     """The interpreter's time goes by programs. The ops' own tests use the real tiles."""
-    if not HAS_GPU and request.path.parent.name in ("models", "patching", "released"):
-        for module in ("runtime.launch", "ops.reduction", "ops.head.plan"):
+    folder = request.path.relative_to(request.config.rootpath).parts[1]
+    if not HAS_GPU and folder in ("models", "patching", "released"):
+        channel = ("ops.channel.geometry", "ops.channel.groups")
+        for module in ("runtime.launch", "ops.reduction", "ops.head.plan", *channel):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
+_SPLIT = "{matmul_ms:.1f} + {attention_ms:.1f} + {glue_ms:.1f} ({launches})"
 _STEP_CONTENDERS = {"stock": "#9aa0a6", "compile": "#e8a33d", "ditfuse": "#2563c9"}
 
 
@@ -99,8 +100,7 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
         )
         if not profiled:
             continue
-        parts = "{matmul_ms:.1f} + {attention_ms:.1f} + {glue_ms:.1f} ({launches})"
-        splits.append([name, *(parts.format(**c) if c else "" for c in (stock, compiled, ours))])
+        splits.append([name, *(_SPLIT.format(**c) if c else "" for c in (stock, compiled, ours))])
         weights, peaks = case["weight_bytes"], (stock["peak_bytes"], ours["peak_bytes"])
         memory.append(
             [
@@ -135,6 +135,31 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _part_tables(parts: dict[str, Any]) -> dict[str, str]:
+    times, splits = [], []
+    for name, case in parts.items():
+        stock, compiled, ours = (case["contenders"].get(key) for key in _STEP_CONTENDERS)
+        times.append(
+            [
+                name,
+                f"{stock['ms']:.1f}",
+                _timed(compiled, "ms"),
+                _timed(ours, "ms"),
+                f"{stock['ms'] / ours['ms']:.2f} ×",
+                f"{stock['peak_bytes'] / 2**20:.0f}",
+                f"{ours['peak_bytes'] / stock['peak_bytes']:.2f}",
+                sum(case["fallbacks"].values()),
+            ]
+        )
+        if "glue_ms" in ours:
+            splits.append([name, _SPLIT.format(**stock), _SPLIT.format(**ours)])
+    header = ["Work", "Stock", "compile", "ditfuse", "Speed-up", "Stock's MiB", "Memory ÷ stock's"]
+    return {
+        "parts": _table([*header, "Fallbacks"], times),
+        "partsplit": _table(["Work", "Stock", "ditfuse"], splits),
+    }
+
+
 def _idle_table(cases: dict[str, Any]) -> str:
     rows = []
     for name, case in cases.items():
@@ -148,6 +173,8 @@ def tables(results: Results) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     ops, steps = _cases(results, "op"), _cases(results, "step")
     found = {"machine": f"Measured in one run on an {results['device']}, with {versions}."}
+    if parts := _cases(results, "part"):
+        found |= _part_tables(parts)
     if idle := _cases(results, "idle"):
         found["idle"] = _idle_table(idle)
     return found | (_step_tables(steps) if steps else {}) | (_op_tables(ops) if ops else {})

@@ -20,9 +20,11 @@ from ditfuse.samples.denoisers import Sample
 HOST_BOUND_ROUNDS = 31  # A host's speed varies far more than a GPU's.
 
 _KINDS = {  # The first pattern that a kernel's name matches. All others are glue.
-    "glue": re.compile(r"^triton_|^(row|head|activation|layout)_kernel"),
+    "glue": re.compile(
+        r"^triton_|^(row|head|activation|layout|channel|chains|coefficients)_kernel|nchw|nhwcTo|nhwcAdd"
+    ),
     "attention": re.compile(r"flash|fmha|sdpa|attention", re.IGNORECASE),
-    "matmul": re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitK|cublas|convolve", re.IGNORECASE),
+    "matmul": re.compile(r"gemm|gemv|nvjet|cutlass|xmma|splitK|cublas|conv", re.IGNORECASE),
 }
 
 
@@ -91,10 +93,10 @@ class StepCase:
         patch(ours)
         for step in steps.values():
             timing.wall_time(step)
-        return {name: _profile(step) for name, step in steps.items()}
+        return {name: profile(step) for name, step in steps.items()}
 
 
-def _profile(step: timing.Thunk) -> dict[str, float]:
+def profile(step: timing.Thunk) -> dict[str, float]:
     """Device time by kind, launches, and the peak of memory beyond weights and inputs."""
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()

@@ -1,7 +1,8 @@
-"""Fused Triton kernels for diffusion transformers, with the same bits as eager PyTorch."""
+"""Fused Triton kernels for diffusion models, with the same bits as eager PyTorch."""
 
 from ditfuse import released  # noqa: F401
-from ditfuse.ops.activation import geglu, gelu, swiglu
+from ditfuse.ops.activation import geglu, gelu, silu, swiglu
+from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
 from ditfuse.ops.norm import Norm
@@ -21,6 +22,7 @@ __all__ = [
     "gated_residual",
     "geglu",
     "gelu",
+    "group_norm",
     "heads_to_tokens",
     "layer_norm",
     "modulate",
@@ -29,6 +31,7 @@ __all__ = [
     "report",
     "residual_modulate",
     "rms_norm",
+    "silu",
     "slice_scatter",
     "strided_copy",
     "swiglu",

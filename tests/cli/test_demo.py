@@ -5,9 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from ditfuse.cli import demo
+from ditfuse.cli import picture
 from ditfuse.cli.main import main
 from ditfuse.models import flux2
+from ditfuse.models.vae.maps import Map
 from tests.support.pipeline import tiny_pipeline
 
 
@@ -15,7 +16,11 @@ def test_says_what_ran(capsys):
     assert main(["demo", "--steps", "2"]) == 0
     out, err = capsys.readouterr()
     for words in (
-        "ms a step",
+        "ms text encoder",
+        "ms denoising",
+        "ms VAE",
+        "ms to PIL",
+        "picture's bytes identical: yes",
         "speed-up",
         "peak memory",
         "final latents identical: yes",
@@ -30,6 +35,12 @@ def test_a_difference_is_said_and_fails(capsys, monkeypatch):
     monkeypatch.setattr(flux2, "gated", lambda x, *others, **options: x)
     assert main(["demo", "--steps", "1"]) == 1
     assert "final latents identical: NO" in capsys.readouterr().out
+
+
+def test_a_difference_in_the_picture_alone_fails_too(capsys, monkeypatch):
+    monkeypatch.setattr(Map, "add", lambda *maps, **options: None)
+    assert main(["demo", "--steps", "1"]) == 1
+    assert "final latents identical: yes\npicture's bytes identical: NO" in capsys.readouterr().out
 
 
 def test_a_saved_pipeline_gives_two_equal_pictures(tmp_path, capsys):
@@ -58,7 +69,7 @@ def test_a_saved_pipeline_gives_two_equal_pictures(tmp_path, capsys):
         (["--model", "empty", "--prompt", "x"], "it has no model_index.json"),
         (["--model", "broken", "--prompt", "x"], "cannot use broken"),
         (["--model", "empty"], "--model needs --prompt"),
-        (["--prompt", "x"], "need --model"),
+        (["--family", "wan", "--prompt", "x"], "--family makes no picture"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
@@ -76,7 +87,7 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
 )
 def test_a_stock_run_that_fails_gets_one_line(tmp_path, monkeypatch, capsys, error, message):
     pipeline = tiny_pipeline()
-    monkeypatch.setattr(demo, "_load", lambda source: pipeline)
+    monkeypatch.setattr(picture, "load", lambda source: pipeline)
     monkeypatch.setattr(pipeline, "check_inputs", Mock(side_effect=error))
     assert main(["demo", "--model", "tiny", "--prompt", "x", "--output", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -84,7 +95,7 @@ def test_a_stock_run_that_fails_gets_one_line(tmp_path, monkeypatch, capsys, err
 
 
 def test_an_error_in_the_patched_run_is_not_blamed_on_the_user(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_load", lambda source: tiny_pipeline())
+    monkeypatch.setattr(picture, "load", lambda source: tiny_pipeline())
     monkeypatch.setattr(flux2, "gated", Mock(side_effect=ValueError("ours")))
     options = ["--prompt", "x", "--steps", "1", "--size", "16", "--output", str(tmp_path)]
     with pytest.raises(ValueError, match="ours"):

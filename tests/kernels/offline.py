@@ -14,12 +14,14 @@ import pytest
 import torch
 
 from ditfuse.ops.activation import ActivationCall
+from ditfuse.ops.channel.call import ChannelCall
 from ditfuse.ops.head.call import HeadCall
 from ditfuse.ops.layout.copies import CopyCall
 from ditfuse.ops.layout.scatter import ScatterCall
 from ditfuse.ops.layout.triangle import TriangleCall
 from ditfuse.ops.reduction import WIDEST
 from ditfuse.ops.row.call import RowCall
+from ditfuse.runtime.launch import Launches
 
 
 def calls():
@@ -44,7 +46,15 @@ def calls():
         table[:, :64].clone(),
     )
     wan = {"scale_table": wide[0], "shift_table": wide[0], "kind": "layer", "rounding": "fp32"}
+    planar, last, c = t(1, 96, 2, 32, 32), (0, 2, 3, 4, 1), t(96)
+    maps = planar.contiguous(memory_format=torch.channels_last_3d)
+    unit = {"norm": "unit", "norm_axes": (0, 1, 2, 3, 4), "padding": (1, 1, 1, 1, 2, 0)}
+    group = {"norm": "group", "groups": 32, "out_axes": last}
     return {
+        "channel norm": ChannelCall(
+            maps, c, maps, None, c, None, maps, True, activation="silu", **unit
+        ),
+        "group norm": ChannelCall(planar, weight=c, shift=c, activation="silu", **group),
         "fp32 gate": RowCall(x, x, p.float(), modulated=False),
         "fp32 modulation": RowCall(wide_x, wide_x, wide, wide, wide, **wan),
         "fp32 norms": RowCall(
@@ -73,6 +83,21 @@ def calls():
         "scatter": ScatterCall(x, x[:, :8], 1, 0, 8, 1),
         "triangle": TriangleCall(x, 0),
     }
+
+
+def launches():
+    found = {}
+    for label, call in calls().items():
+        outs = [
+            torch.empty_strided(r.shape, r.strides, dtype=r.dtype)
+            if r.strides
+            else torch.empty(r.shape, dtype=r.dtype)
+            for r in call.check()
+        ]
+        launch = call.plan(outs).launch
+        steps = [step for step, _ in launch.steps] if isinstance(launch, Launches) else [launch]
+        found |= {label + "'" * place: step for place, step in enumerate(steps)}
+    return found
 
 
 def contracted(ptx, sass):
@@ -137,8 +162,7 @@ def main(name):
     target_info.current_target.__triton_builtin__ = True
     inspect = hip_facts if target.backend == "hip" else cuda_facts
     facts, variants = {}, {}
-    for label, call in calls().items():
-        launch = call.plan([torch.empty(r.shape, dtype=r.dtype) for r in call.check()]).launch
+    for label, launch in launches().items():
         variants[label] = compiler.variant(launch)
         kernel = compiler.build(*variants[label], target)
         facts[label] = inspect(kernel) | {"threads": launch.warps * target.warp_size}

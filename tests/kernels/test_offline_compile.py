@@ -20,7 +20,8 @@ def test_every_template_compiles_cleanly(target):
     # These show that the search for fused instructions can find one, in PTX and in machine code.
     if target == "sm_90" or (target == "sm_120" and triton.__version__.startswith("3.6.")):
         assert facts.pop("with fusion on")["fused"] > 0
-    assert facts.keys() == offline.calls().keys()
+    assert facts.keys() == offline.launches().keys()
     for label, found in facts.items():
         assert found.pop("threads") <= 1024
-        assert found == {"spilled": 0, "vector_loads": True, "fused": 0}, label
+        assert found.pop("vector_loads") or label == "group norm'", label  # It merges the chains.
+        assert found == {"spilled": 0, "fused": 0}, label

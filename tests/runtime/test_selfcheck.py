@@ -98,8 +98,9 @@ def test_the_kernel_that_runs_is_the_one_that_was_tried(device, monkeypatch, nam
     bind, launched = choice.bind, []
 
     def recording(launch, device):
-        launched.append(variant(launch))
-        return bind(launch, device)
+        before, launcher = len(launched), bind(launch, device)
+        launched[before:] = [variant(launch)]  # Without the steps of several launches.
+        return launcher
 
     monkeypatch.setattr(choice, "bind", recording)
     make = maker(device, torch.bfloat16)
@@ -107,7 +108,9 @@ def test_the_kernel_that_runs_is_the_one_that_was_tried(device, monkeypatch, nam
     with as_on_gpu(), counting() as tally:
         assert_same_bits(EVERY_OP[name](x, w), on_reference(lambda: EVERY_OP[name](x, w)))
     assert not any("differs" in reason for reason in tally.reasons)
-    if name.endswith("_norm") and layout == "offset":  # PyTorch has another order there.
+    if (
+        name in ("layer_norm", "rms_norm") and layout == "offset"
+    ):  # PyTorch has another order there.
         assert launched == [] and any("misaligned" in reason for reason in tally.reasons)
         return
     assert launched[-1] == launched[-2]

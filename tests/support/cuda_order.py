@@ -14,7 +14,11 @@ from torch.overrides import TorchFunctionMode
 from ditfuse.ops import orders
 
 f32 = np.float32
-MODELLED = {"merge": next(iter(orders.MERGES)), "erf": next(iter(orders.ERFS))}
+MODELLED = {
+    "merge": next(iter(orders.MERGES)),
+    "erf": next(iter(orders.ERFS)),
+    "group": [*orders.GROUP_ORDERS][-1],
+}
 """The orders of the PyTorch that is modelled. The `release` fixture changes them."""
 
 
@@ -26,7 +30,7 @@ def fma(a, b, c):
     return np.where(sticky, np.nextafter(total, np.copysign(np.inf, error)), total).astype(f32)
 
 
-def _thread_elements(x, threads, vector):
+def thread_elements(x, threads, vector):
     """For each step, the element that each thread takes, and which threads have one."""
     for start in range(0, x.shape[1], threads * vector):
         for element in range(vector):
@@ -34,7 +38,7 @@ def _thread_elements(x, threads, vector):
             yield x[:, np.minimum(columns, x.shape[1] - 1)], columns < x.shape[1]
 
 
-def _tree(state, merge, group):
+def tree(state, merge, group):
     """Merges the lower and upper half of each group of threads until one is left, then groups."""
     state = [v.reshape(len(v), -1, group) for v in state]
     for _ in range(2):
@@ -44,7 +48,7 @@ def _tree(state, merge, group):
     return [v[:, 0] for v in state]
 
 
-def _add(lower, upper):
+def add(lower, upper):
     return [lower[0] + upper[0]]
 
 
@@ -60,20 +64,20 @@ def _welford_merge(merge, lower, upper):
 
 def layer_norm_statistics(x, eps, merge):
     mean = q = n = np.zeros((len(x), 128), f32)
-    for value, present in _thread_elements(x, 128, 4):
+    for value, present in thread_elements(x, 128, 4):
         gap = value - mean
         new_mean = fma(gap, f32(1) / (n + 1), mean)
         q = np.where(present, fma(gap, value - new_mean, q), q)
         mean, n = np.where(present, new_mean, mean), n + present.astype(f32)
-    mean, q, _ = _tree([mean, q, n], functools.partial(_welford_merge, merge), 32)
+    mean, q, _ = tree([mean, q, n], functools.partial(_welford_merge, merge), 32)
     return mean, f32(1) / np.sqrt(q / f32(x.shape[1]) + f32(eps))
 
 
 def rms_norm_scale(x, eps):
     q = np.zeros((len(x), 128), f32)
-    for value, present in _thread_elements(x, 128, 4):
+    for value, present in thread_elements(x, 128, 4):
         q = np.where(present, fma(value, value, q), q)
-    return f32(1) / np.sqrt(_tree([q], _add, 32)[0] / f32(x.shape[1]) + f32(eps))
+    return f32(1) / np.sqrt(tree([q], add, 32)[0] / f32(x.shape[1]) + f32(eps))
 
 
 def mean(x):
@@ -85,9 +89,9 @@ def mean(x):
     if -(-width // block_width) >= min(16 * block_height, 256):
         threads *= block_height
     sums = np.zeros((4, rows, threads), f32)
-    for step, (value, present) in enumerate(_thread_elements(x, threads, vector)):
+    for step, (value, present) in enumerate(thread_elements(x, threads, vector)):
         sums[step % 4] += np.where(present, value, f32(0))
-    (total,) = _tree([sums[0] + sums[1] + sums[2] + sums[3]], _add, block_width)
+    (total,) = tree([sums[0] + sums[1] + sums[2] + sums[3]], add, block_width)
     return total * (f32(rows) / f32(rows * width))
 
 
@@ -98,28 +102,34 @@ def _horner(x, coefficients):
     return total
 
 
-def _gelu_values(x, approximate):
+def _tanh(z):
     from ditfuse.kernels.stages.activations import TANH_NEAR
 
+    far = fma(f32(1) / (np.exp2(abs(z) * f32(2.88539)) + 1), -2, 1)
+    near = fma(_horner(z * z, TANH_NEAR.value), z, z)
+    return np.where(abs(z) >= f32(0.6), np.copysign(far, z), near)
+
+
+def _erf(z):
+    erf = MODELLED["erf"]
+    far = 1 - np.exp2(fma(_horner(abs(z), erf.far), -abs(z), -abs(z)))
+    near = fma(_horner(z * z, erf.near), z, z)
+    return np.where(abs(z) >= f32(erf.threshold), np.copysign(far, z), near)
+
+
+def _gelu_values(x, approximate):
     if approximate == "tanh":
-        z = f32(0.79788458) * fma(0.044715, x * x * x, x)
-        far = fma(f32(1) / (np.exp2(abs(z) * f32(2.88539)) + 1), -2, 1)
-        near, threshold = TANH_NEAR.value, f32(0.6)
-    else:
-        z, erf = x * f32(0.70710678), MODELLED["erf"]
-        far = 1 - np.exp2(fma(_horner(abs(z), erf.far), -abs(z), -abs(z)))
-        near, threshold = erf.near, f32(erf.threshold)
-    curve = np.where(abs(z) >= threshold, np.copysign(far, z), fma(_horner(z * z, near), z, z))
-    return f32(0.5) * x * (1 + curve)
+        return f32(0.5) * x * (1 + _tanh(f32(0.79788458) * fma(0.044715, x * x * x, x)))
+    return f32(0.5) * x * (1 + _erf(x * f32(0.70710678)))
 
 
-def _numpy(tensor):
+def numpy(tensor):
     return tensor.detach().float().resolve_neg().numpy()
 
 
 def _rows(tensor):
     """Contiguous, as a norm's result then is: a linear's bits depend on its input's layout."""
-    return _numpy(tensor.contiguous()).reshape(-1, tensor.shape[-1])
+    return numpy(tensor.contiguous()).reshape(-1, tensor.shape[-1])
 
 
 def _like(values, tensor):
@@ -134,17 +144,17 @@ def _native_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
     centre, scale = layer_norm_statistics(_rows(x), eps, MODELLED["merge"])
     y = scale * (_rows(x) - centre)
     if weight is not None:
-        y = _numpy(weight) * y if bias is None else fma(_numpy(weight), y, _numpy(bias))
+        y = numpy(weight) * y if bias is None else fma(numpy(weight), y, numpy(bias))
     elif bias is not None:
         first = np.arange(x.shape[-1]) % 4 == 0
-        y = np.where(first, y + _numpy(bias), fma(scale, _rows(x) - centre, _numpy(bias)))
+        y = np.where(first, y + numpy(bias), fma(scale, _rows(x) - centre, numpy(bias)))
     return _like(y, x), torch.from_numpy(centre), torch.from_numpy(scale)
 
 
 def _fused_rms_norm(x, shape, weight=None, eps=None):
     scale = rms_norm_scale(_rows(x), np.finfo(f32).eps if eps is None else eps)
     y = scale * _rows(x)
-    return _like(y if weight is None else _numpy(weight) * y, x), torch.from_numpy(scale)
+    return _like(y if weight is None else numpy(weight) * y, x), torch.from_numpy(scale)
 
 
 def _mean(x, *dims, keepdim=False, **others):
@@ -156,26 +166,39 @@ def _mean(x, *dims, keepdim=False, **others):
 def _multiply(x, y):
     if not all(isinstance(z, torch.Tensor) and z.dtype == torch.complex64 for z in (x, y)):
         return NotImplemented
-    a, b, c, s = map(_numpy, (x.real, x.imag, y.real, y.imag))
+    a, b, c, s = map(numpy, (x.real, x.imag, y.real, y.imag))
     return torch.complex(*map(torch.from_numpy, (fma(a, c, -(b * s)), fma(a, s, b * c))))
 
 
 def _addcmul(x, a, b):
-    return torch.from_numpy(fma(_numpy(a), _numpy(b), _numpy(x)))
+    return torch.from_numpy(fma(numpy(a), numpy(b), numpy(x)))
 
 
 def _silu(x, inplace=False):
-    result = _like(_numpy(x) / (1 + np.exp(-_numpy(x))), x)
+    result = _mapped(lambda z: z / (1 + np.exp(-z)), x)
     return x.copy_(result) if inplace else result
 
 
-_MODELS = {
+def _mapped(function, x):
+    """With the strides of an elementwise result."""
+    return torch.neg(x.detach()).copy_(_like(function(numpy(x)), x))
+
+
+def _power(x, exponent):
+    return x * x * x if isinstance(exponent, float) and exponent == 3 else NotImplemented
+
+
+MODELS = {
     torch.native_layer_norm: _native_layer_norm,
     torch._fused_rms_norm: _fused_rms_norm,
     F.layer_norm: lambda *args, **kwargs: _native_layer_norm(*args, **kwargs)[0],
     F.rms_norm: lambda *args, **kwargs: _fused_rms_norm(*args, **kwargs)[0],
     F.silu: _silu,
-    F.gelu: lambda x, approximate="none": _like(_gelu_values(_numpy(x), approximate), x),
+    F.gelu: lambda x, approximate="none": _like(_gelu_values(numpy(x), approximate), x),
+    torch.tanh: functools.partial(_mapped, _tanh),
+    torch.sqrt: functools.partial(_mapped, np.sqrt),
+    torch.pow: _power,
+    torch.Tensor.pow: _power,
     torch.Tensor.mean: _mean,
     torch.Tensor.mul: _multiply,
     torch.addcmul: _addcmul,
@@ -185,7 +208,7 @@ _MODELS = {
 
 class CudaArithmetic(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        model, kwargs = _MODELS.get(function), kwargs or {}
+        model, kwargs = MODELS.get(function), kwargs or {}
         if model and isinstance(args[0], torch.Tensor) and args[0].is_cpu and args[0].numel():
             with np.errstate(all="ignore"):
                 result = model(*args, **kwargs)

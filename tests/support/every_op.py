@@ -1,6 +1,7 @@
 """One call of each public op, on `x` of shape `[B, S, C]`, for tests that hold for them all."""
 
-from ditfuse.ops.activation import geglu, gelu, swiglu
+from ditfuse.ops.activation import geglu, gelu, silu, swiglu
+from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
 from ditfuse.ops.norm import Norm
@@ -37,6 +38,10 @@ EVERY_OP = {
     "swiglu": lambda x, w, out=None: swiglu(x, out=out),
     "geglu": lambda x, w, out=None: geglu(x, w, out=out),
     "gelu": lambda x, w, out=None: gelu(x, approximate="tanh", out=out),
+    "silu": lambda x, w, out=None: silu(x, out=out),
+    "group_norm": lambda x, w, out=None: group_norm(
+        x.reshape(-1, 4, x.shape[-1] // 4), 2, w[:4], w[:4], activation="silu", out=out
+    ),
     "tokens_to_heads": lambda x, w, out=None: tokens_to_heads(x, 2, out=out),
     "heads_to_tokens": lambda x, w, out=None: heads_to_tokens(heads(x), out=out),
     "strided_copy": lambda x, w, out=None: strided_copy(

@@ -1,4 +1,4 @@
-"""`ditfuse demo`: the same denoising loop with a stock and then a patched model."""
+"""`ditfuse demo`: the same work with a stock and then a patched model, side by side."""
 
 import contextlib
 import importlib.util
@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +18,6 @@ from ditfuse.samples.denoisers import Config, Sample
 
 _EXTRA = ("diffusers", "accelerate", "transformers", "tqdm")
 
-Loop = Callable[[str, Callable[[Tensor], None]], None]
-"""Denoises under a label, and calls back with the latents after each step."""
-
 
 class DemoError(Exception):
     """Something for the user to mend, said in one line."""
@@ -30,17 +25,10 @@ class DemoError(Exception):
 
 @dataclass
 class Run:
-    latents: Tensor
-    step_seconds: float
-    peak_bytes: int
-
-
-@contextlib.contextmanager
-def _blaming(source: str, *errors: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except errors as error:
-        raise DemoError(f"cannot use {source}: {' '.join(str(error).split())}") from None
+    seconds: dict[str, float]
+    """For each thing that was timed."""
+    results: dict[str, Tensor]
+    """For each thing that must be identical."""
 
 
 def require_extra() -> None:
@@ -51,50 +39,43 @@ def require_extra() -> None:
         )
 
 
-def _device() -> str:
+def device_name() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _now() -> float:
+def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def _measure(label: str, loop: Loop) -> Run:
-    last: list[Tensor] = []
+def compare(target: object, work: Callable[[str], Run]) -> bool:
+    """Does the work under the labels "stock" and "patched", and prints how the two compare."""
+    runs, peaks, on_gpu = [], [], torch.cuda.is_available()
+    for label in ("stock", "patched"):
+        if label == "patched":
+            patch(target)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
+        with torch.no_grad(), contextlib.nullcontext() if on_gpu else backend("torch"):
+            runs.append(work(label))
+        peaks.append(torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0)
+    (stock, patched), counts = runs, report(target)
 
-    def after_step(latents: Tensor) -> None:
-        last[:] = [latents]
-        times.append(_now())
-
-    if torch.cuda.is_available():
-        torch.cuda.reset_peak_memory_stats()
-    times = [_now()]
-    with torch.no_grad():
-        loop(label, after_step)
-    steps = [end - start for start, end in pairwise(times)]
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
-    # The first step loads or compiles kernels.
-    return Run(last[0].cpu(), statistics.median(steps[1:] or steps), peak)
-
-
-def _compare(target: object, loop: Loop) -> bool:
-    stock = _measure("stock", loop)
-    patch(target)
-    # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
-    with contextlib.nullcontext() if torch.cuda.is_available() else backend("torch"):
-        patched = _measure("patched", loop)
-    for label, run in (("stock", stock), ("patched", patched)):
-        memory = f"{run.peak_bytes / 2**30:.2f} GiB" if run.peak_bytes else "not measured on a CPU"
-        print(f"{label:8} {run.step_seconds * 1e3:8.1f} ms a step, peak memory {memory}")
-    identical, counts = same_bits(stock.latents, patched.latents), report(target)
-    print(f"speed-up {stock.step_seconds / patched.step_seconds:8.2f} ×")
-    print(f"final latents identical: {'yes' if identical else 'NO'}")
+    print(f"{'':18}{'stock':>10}{'patched':>10}{'speed-up':>11}")
+    for name, before in stock.seconds.items():
+        after = patched.seconds[name]
+        print(f"{'ms ' + name:18}{before * 1e3:10.1f}{after * 1e3:10.1f}{before / after:9.2f} ×")
+    memory = f"{peaks[0]:10.2f}{peaks[1]:10.2f}" if on_gpu else "  not measured on a CPU"
+    print(f"{'GiB peak memory':18}{memory}")
+    verdicts = {name: same_bits(due, patched.results[name]) for name, due in stock.results.items()}
+    for name, identical in verdicts.items():
+        print(f"{name} identical: {'yes' if identical else 'NO'}")
     print(counts)
     if not counts.fused:
         print("The PyTorch path ran, not the kernels, so there is no speed-up to see.")
-    return identical
+    return all(verdicts.values())
 
 
 def denoise(sample: Sample, model: torch.nn.Module, inputs: Config, steps: int) -> Iterator[Tensor]:
@@ -113,7 +94,7 @@ def denoise(sample: Sample, model: torch.nn.Module, inputs: Config, steps: int) 
 def on_random_weights(sample: Sample, steps: int) -> bool:
     from tqdm import tqdm
 
-    device, dtype = _device(), torch.bfloat16
+    device, dtype = device_name(), torch.bfloat16
     if device == "cuda":
         print(f"{sample.title} at its published size, on {torch.cuda.get_device_name()}")
     else:
@@ -121,58 +102,15 @@ def on_random_weights(sample: Sample, steps: int) -> bool:
         print(f"{sample.title}, because there is no GPU")
     print("The weights are seeded random numbers, so there is no picture.")
 
-    def loop(label: str, after_step: Callable[[Tensor], None]) -> None:
-        for latents in tqdm(denoise(sample, model, inputs, steps), f"{label:7}", steps):
-            after_step(latents)
-
     model = sample.model(dtype, device)
     inputs = sample.inputs(model, dtype, device)
-    return _compare(model, loop)
 
+    def work(label: str) -> Run:
+        times = [now()]
+        for latents in tqdm(denoise(sample, model, inputs, steps), f"{label:7}", steps):  # noqa: B007
+            times.append(now())
+        seconds = [end - start for start, end in pairwise(times)]
+        step = statistics.median(seconds[1:] or seconds)  # The first loads or compiles kernels.
+        return Run({"a step": step}, {"final latents": latents.cpu()})
 
-def _load(source: str) -> Any:
-    from diffusers import DiffusionPipeline
-
-    folder = Path(source).expanduser()
-    if folder.is_dir() and not (folder / "model_index.json").is_file():
-        raise DemoError(f"{source} is not a diffusers pipeline: it has no model_index.json")
-    if not folder.is_dir() and (source.startswith((".", "/", "~")) or source.count("/") != 1):
-        raise DemoError(f"{source} is neither a folder nor a model id such as owner/name")
-    with _blaming(source, OSError, ValueError, TypeError):
-        pipeline = DiffusionPipeline.from_pretrained(str(folder), dtype=torch.bfloat16)
-        report(pipeline)  # Raises for an unknown model, before the stock run rather than after.
-    return pipeline.to(_device())
-
-
-def on_pipeline(
-    source: str, prompt: str, steps: int | None, size: int | None, folder: Path
-) -> bool:
-    pipeline = _load(source)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise DemoError(f"cannot write to {folder}: {error.strerror}") from None
-    given = {"num_inference_steps": steps, "height": size, "width": size}
-    options = {name: value for name, value in given.items() if value}
-
-    def loop(label: str, after_step: Callable[[Tensor], None]) -> None:
-        def callback(_: object, step: int, timestep: Tensor, tensors: dict[str, Tensor]) -> object:
-            after_step(tensors["latents"])
-            return tensors
-
-        pipeline.set_progress_bar_config(desc=f"{label:7}")
-        generator = torch.Generator().manual_seed(0)
-        # The stock run may reject the size or want a picture. A later error is ours, and must show.
-        with _blaming(source, *(ValueError, TypeError) if label == "stock" else ()):
-            result = pipeline(
-                prompt=prompt,
-                generator=generator,
-                callback_on_step_end=callback,
-                output_type="pil",
-                **options,
-            )[0][0]
-        picture = result[0] if isinstance(result, list) else result  # Of a video, the first frame.
-        picture.save(folder / f"{label}.png")
-        print(f"saved {folder / f'{label}.png'}")
-
-    return _compare(pipeline, loop)
+    return compare(model, work)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ditfuse.ops.activation import gelu, swiglu
+from ditfuse.ops.channel.call import CHANNEL, ChannelCall
+from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import tokens_to_heads, tril
 from ditfuse.ops.norm import Norm
@@ -32,11 +34,18 @@ def _rotations(x: Tensor) -> list[Tensor]:
     return [apply_rope(x.view(len(x), -1, 128), rope) for rope in ropes]
 
 
+def _feature_maps(x: Tensor) -> list[Tensor]:
+    x = x.view(1, 32, 48, -1)
+    unit_length = ChannelCall(x, weight=x[0, :, 0, 0], norm="unit", eps=1e-12)
+    return [group_norm(x, 8, activation="silu"), *CHANNEL(unit_length, (None,))]
+
+
 _FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
     "norms": lambda x: [modulate(x, None, norm=norm) for norm in _REDUCERS.values()],
     "modulation": lambda x: [*residual_modulate(x, x, x[0], x[1], x[2], norm=Norm("layer"))],
     "rotary": _rotations,
     "activations": lambda x: [swiglu(x), gelu(x), gelu(x, approximate="tanh")],
+    "maps": _feature_maps,
     "layout": lambda x: [tokens_to_heads(x, 24), tril(x)],
 }
 
@@ -88,7 +97,7 @@ def run() -> int:
     x = selfcheck.sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
     mode = choice.current_backend.get()
     print(f"{'python':14}{platform.python_version()} on {platform.platform()}")
-    for package in ("ditfuse", "torch", "triton", "diffusers"):
+    for package in ("ditfuse", "torch", "triton", "diffusers", "transformers"):
         print(f"{package:14}{_version(package)}")
     print(f"{'device':14}{_describe(x.device)}\n{'backend':14}{mode}\n\nOps")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ditfuse.cli import demo, doctor
+from ditfuse.cli import demo, doctor, picture
 from ditfuse.samples.denoisers import SAMPLES
 
 
@@ -17,29 +17,48 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _demo(given: argparse.Namespace) -> bool:
+    if given.family:
+        if given.prompt is not None or given.size is not None:
+            raise demo.DemoError("--family makes no picture, so it takes no --prompt or --size")
+        return demo.on_random_weights(SAMPLES[given.family], given.steps or 4)
+    if given.model is None:
+        pipeline, prompt = picture.with_random_weights(), given.prompt or "a fox in the snow"
+        return picture.on_pipeline(
+            pipeline, "klein", prompt, given.steps or 4, given.size, given.output
+        )
+    if given.prompt is None:
+        raise demo.DemoError("--model needs --prompt")
+    pipeline, folder = picture.load(given.model), given.output or Path()
+    return picture.on_pipeline(pipeline, given.model, given.prompt, given.steps, given.size, folder)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="ditfuse", description="Fused kernels for diffusion transformers."
+        prog="ditfuse", description="Fused kernels for diffusion models."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="show versions, and check each kernel against this PyTorch")
     options = commands.add_parser(
-        "demo", help="denoise with a stock and a patched model, and compare"
+        "demo", help="make a picture with a stock and a patched pipeline, and compare"
     )
     source = options.add_mutually_exclusive_group()
     source.add_argument(
-        "--family", choices=SAMPLES, help="a model with random weights (default: flux2)"
+        "--family", choices=SAMPLES, help="only denoise, with this model and random weights"
     )
     source.add_argument("--model", metavar="ID_OR_FOLDER", help="a pretrained pipeline")
-    options.add_argument("--prompt", help="what --model is to draw")
+    options.add_argument("--prompt", help="what to draw")
     options.add_argument(
         "--steps", type=_positive, help="denoising steps (default: 4, or the pipeline's own)"
     )
     options.add_argument(
-        "--size", type=_positive, help="height and width of --model's pictures, in pixels"
+        "--size", type=_positive, help="height and width of the picture, in pixels"
     )
     options.add_argument(
-        "--output", type=Path, default=Path(), metavar="FOLDER", help="for --model's pictures"
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="where to save the pictures (default with --model: here)",
     )
     given = parser.parse_args(arguments)
 
@@ -47,16 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return doctor.run()
     try:
         demo.require_extra()
-        if given.model is None:
-            if given.prompt is not None or given.size is not None:
-                raise demo.DemoError("--prompt and --size need --model")
-            identical = demo.on_random_weights(SAMPLES[given.family or "flux2"], given.steps or 4)
-        elif given.prompt is None:
-            raise demo.DemoError("--model needs --prompt")
-        else:
-            identical = demo.on_pipeline(
-                given.model, given.prompt, given.steps, given.size, given.output
-            )
+        identical = _demo(given)
     except demo.DemoError as error:
         print(f"ditfuse: {error}", file=sys.stderr)
         return 2

@@ -27,7 +27,7 @@ def activation_kernel(
     x = load(gate, tile)
     if up is not None:
         up = load(up, tile)
-    y = activate(x.to(tl.float32), FUNCTION, ERF).to(x.dtype)
+    y = activate(x, FUNCTION, ERF).to(x.dtype)
     if up is not None:
         y = multiply(y, up)
     store(out, tile, y)

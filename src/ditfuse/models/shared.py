@@ -5,24 +5,16 @@ from typing import Any
 from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
 
-from ditfuse.models.parts.blocks import modulated, per_sample, scaled
-from ditfuse.models.parts.mlp import is_idle, projected_gelu
-from ditfuse.models.parts.norms import norm_for
+from ditfuse.models.parts.blocks import modulated, per_sample
+from ditfuse.models.parts.mlp import gated_silu, is_idle, projected_gelu
+from ditfuse.models.parts.norms import norm_alone
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import may_skip
 
-
-def _norm_alone(module: nn.Module, x: Floats, /) -> Tensor | Declined:
-    """A norm that is called after all, for its hooks or by stock code, is still one kernel."""
-    if norm := norm_for(module, x):
-        return scaled(x, norm=norm, dtype=x.dtype)
-    return Declined("its weight or its input is not of a dtype and width that the recipe knows")
-
-
 NORMS = (
-    Recipe(normalization, "RMSNorm", reviewed="b1395d22")(_norm_alone),
-    Recipe(normalization, "FP32LayerNorm", reviewed="d945a027")(_norm_alone),
+    Recipe(normalization, "RMSNorm", reviewed="b1395d22")(norm_alone),
+    Recipe(normalization, "FP32LayerNorm", reviewed="d945a027")(norm_alone),
 )
 
 
@@ -70,4 +62,13 @@ def _feed_forward(module: Any, hidden_states: Floats) -> Tensor:
     return x
 
 
+@Recipe(activations, "SwiGLU", reviewed="bd17a962")
+def _swiglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
+    if hidden_states.device.type == "npu" or not may_skip(module.activation, nn.SiLU):
+        return Declined("its activation has a hook, was replaced, or is an NPU's own")
+    up, gate = module.proj(hidden_states).chunk(2, -1)
+    return gated_silu(gate, up)
+
+
 MLP = (_gelu, _feed_forward)
+GATED_MLP = (_swiglu, _feed_forward)

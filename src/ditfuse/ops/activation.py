@@ -1,9 +1,11 @@
 """Activations, plain and gated. In the formulas, `[z]` is z rounded to the input's dtype."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,10 +21,17 @@ from ditfuse.runtime.launch import (
 )
 from ditfuse.runtime.operator import Operator
 
+
+def _gelu_in_steps(x: Tensor) -> Tensor:
+    """The tanh approximation as transformers spells it out, which rounds after each step."""
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x.pow(3.0))))
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_erf": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_in_steps": _gelu_in_steps,
 }
 """Each name that the kernel knows, with its reference."""
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
@@ -88,6 +97,7 @@ class ActivationCall(NamedTuple):
 SWIGLU = Operator("swiglu", ActivationCall)
 GEGLU = Operator("geglu", ActivationCall)
 GELU = Operator("gelu", ActivationCall)
+SILU = Operator("silu", ActivationCall)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
@@ -108,6 +118,11 @@ def geglu(
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
     """`x·Φ(x)`, or its tanh approximation with `approximate="tanh"`; in fp32, rounded once."""
     return GELU((x, None, _gelu_function(approximate), False), (out,))[0]
+
+
+def silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`x / (1 + exp(-x))`; in fp32, rounded once."""
+    return SILU((x, None, "silu", False), (out,))[0]
 
 
 def _gelu_function(approximate: str) -> str:

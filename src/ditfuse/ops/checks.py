@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 
 def check_tensor(name: str, value: object) -> None:

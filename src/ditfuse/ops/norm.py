@@ -72,8 +72,7 @@ def _affine(module: Any, biased: bool = True) -> tuple[Tensor | None, Tensor | N
     parameters = module._parameters
     if "weight" in parameters and (not biased or "bias" in parameters):
         return parameters["weight"], parameters["bias"] if biased else None
-    weight = parameters.get("weight")
-    return module.weight if weight is None else weight, module.bias if biased else None
+    return module.weight, module.bias if biased else None
 
 
 def _torch_reader(kind: str, rounding: str) -> Reader:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ditfuse.runtime.selfcheck import is_capturing
 
@@ -24,6 +25,18 @@ class Erf:
     near: tuple[float, ...]
     far: tuple[float, ...]
     threshold: float
+
+
+@dataclass(frozen=True)
+class GroupOrder:
+    """How `group_norm` computes."""
+
+    rounds_statistics: bool
+    """The mean and the reciprocal deviation are rounded to the input's dtype before their use."""
+    vectors: bool
+    """A thread takes 16 bytes at a time, rather than one element."""
+    channels_last: bool
+    """Channels-last input is read as it lies, rather than made contiguous."""
 
 
 MERGES = {
@@ -52,6 +65,13 @@ ERFS = {
 """CUDA's `erff`, and the bits of `_gelu`."""
 # fmt: on
 
+GROUP_ORDERS = {
+    GroupOrder(True, False, False): (0x3F225248, 0, False),  # Up to PyTorch 2.12.
+    GroupOrder(False, False, False): (0x3F225248, -1, False),  # PyTorch 2.13 and 2.14.
+    GroupOrder(False, True, True): (0x3F225249, -1, True),  # From PyTorch 2.15.
+}
+"""How `group_norm` computes, and what `_group_norm` gives."""
+
 _chosen: dict[tuple[object, ...], Any] = {}
 
 
@@ -68,9 +88,21 @@ def _gelu(device: torch.device) -> Tensor:
     return F.gelu(_row([-0.25], device))
 
 
-def _matching(table: dict[Order, int], result: Tensor) -> Order:
-    bits = result.view(torch.int32).item() % 2**32
-    return next((order for order, known in table.items() if known == bits), next(iter(table)))
+def _group_norm(device: torch.device) -> tuple[int, int, bool]:
+    """A mean's bits, a result whose mean has no bf16, and whether channels stay innermost."""
+    row = _row([column**2 % 101 / 7 - 6.5 for column in range(2048)], device)
+    mean = torch.native_group_norm(row[None], None, None, 1, 1, 2048, 1, 1e-6)[1]
+    pair = _row([256, 258] * 4, device).bfloat16().view(1, 2, 2, 2)
+    y = F.group_norm(pair.contiguous(memory_format=torch.channels_last), 1)
+    return _bits(mean), round(y[0, 0, 0, 0].item()), not y.is_contiguous()
+
+
+def _bits(result: Tensor) -> int:
+    return int(result.view(torch.int32).item()) % 2**32
+
+
+def _matching(table: dict[Order, Any], found: object) -> Order:
+    return next((order for order, known in table.items() if known == found), next(iter(table)))
 
 
 def _remembered(
@@ -79,17 +111,26 @@ def _remembered(
     if (device, *key) not in _chosen:
         if device.type != "cuda" or is_capturing(device):
             return unasked
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), _disable_current_modes():
             _chosen[(device, *key)] = ask()
     return _chosen[(device, *key)]
 
 
 def ask_merge(device: torch.device) -> str:
-    return _matching(MERGES, _layer_norm_mean(device))
+    return _matching(MERGES, _bits(_layer_norm_mean(device)))
 
 
 def ask_erf(device: torch.device) -> Erf:
-    return _matching(ERFS, _gelu(device))
+    return _matching(ERFS, _bits(_gelu(device)))
+
+
+def ask_group_order(device: torch.device) -> GroupOrder:
+    return _matching(GROUP_ORDERS, _group_norm(device))
+
+
+def group_order(device: torch.device) -> GroupOrder:
+    """Other devices get the newest order, because it keeps channels innermost as they do."""
+    return _remembered(device, lambda: ask_group_order(device), [*GROUP_ORDERS][-1], "group")
 
 
 def merge(device: torch.device) -> str:

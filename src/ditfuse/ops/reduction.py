@@ -63,17 +63,22 @@ class PlannedNorm(NamedTuple):
     doubts: tuple[Probe | str, ...] = ()
 
 
-def mean_tree(rows: int, width: int) -> MeanTree:
-    """The thread layout that PyTorch's CUDA `mean` picks for fp32 `[rows, width]`."""
-    block, vector = 512, 4 if width >= 128 else 1
-    most_across, most_down = (min(1 << n.bit_length() - 1, block) for n in (width // vector, rows))
-    down = min(most_down, block // min(most_across, 32))
-    across = min(most_across, block // down)
+def reduction_block(inner: int, outer: int, threads: int = 512) -> tuple[int, int]:
+    """Width and height of PyTorch's block of threads, for so many items along and across memory."""
+    most_across, most_down = (min(1 << n.bit_length() - 1, threads) for n in (inner, outer))
+    down = min(most_down, threads // min(most_across, 32))
+    return min(most_across, threads // down), down
+
+
+def mean_tree(rows: int, width: int, vector: int = 4) -> MeanTree:
+    """The thread layout that PyTorch's CUDA `mean` picks for `[rows, width]`."""
+    vector = vector if width >= 128 else 1
+    across, down = reduction_block(width // vector, rows)
     shared_by_warps = ceil_div(width, across) >= min(16 * down, 256)
     return MeanTree(across * down if shared_by_warps else across, vector, across)
 
 
-def _mean_factor(rows: int, width: int) -> float:
+def mean_factor(rows: int, width: int) -> float:
     count, total = torch.tensor([rows, rows * width], device="cpu").float()
     return (count / total).item()
 
@@ -100,7 +105,7 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) ->
         doubt = "PyTorch takes the mean of a strided axis in another order, so it does the norm"
     elif not by_mean and any(t.data_ptr() % (4 * t.element_size()) for t in read_in_place):
         doubt = "PyTorch normalises misaligned memory in another order, so it does the norm"
-    numbers = (float(norm.eps), _mean_factor(rows, width) if by_mean else 0.0)
+    numbers = (float(norm.eps), mean_factor(rows, width) if by_mean else 0.0)
     return PlannedNorm(stage, numbers, (doubt,))
 
 
@@ -139,7 +144,7 @@ def has_pytorch_statistics(
     """Compares fp32 statistics: 16-bit outputs would show a few differences in a million."""
     width = stage.width
     x = selfcheck.sample(math.ceil(_PROBE_ROWS / rows) * rows, width, dtype, device)
-    mean, scale = kernel_statistics(x, stage, (_PROBE_EPS, _mean_factor(rows, width))).cpu().T
+    mean, scale = kernel_statistics(x, stage, (_PROBE_EPS, mean_factor(rows, width))).cpu().T
     if stage.kind == "layer":
         _, true_mean, true_scale = torch.native_layer_norm(x, [width], None, None, _PROBE_EPS)
         if not selfcheck.same_bits(mean, true_mean.flatten()):

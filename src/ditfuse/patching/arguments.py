@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from torch import Tensor
 
-from ditfuse.ops.checks import KERNEL_DTYPES
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 
 class Axes(NamedTuple):
@@ -20,6 +20,8 @@ Tokens = Annotated[Tensor, Axes(3, 3)]
 """`[B, S, D]`."""
 PerSample = Annotated[Tensor, Axes(2, 2)]
 """`[B, D]`."""
+Maps = Annotated[Tensor, Axes(4, 5)]
+"""`[B, C, H, W]` or `[B, C, T, H, W]`."""
 Floats = Annotated[Tensor, Axes(1, 8)]
 
 
@@ -28,6 +30,8 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         parameters = list(inspect.signature(function).parameters.values())[1:]
+        self._takes_any_keyword = parameters[-1].kind == inspect.Parameter.VAR_KEYWORD
+        parameters = [p for p in parameters if p.kind != p.VAR_KEYWORD]
         positional = [p for p in parameters if p.kind != p.KEYWORD_ONLY]
         self._keywords = frozenset(p.name for p in parameters if p.kind != p.POSITIONAL_ONLY)
         # For each number of positional arguments, the names that must then come as keywords.
@@ -51,7 +55,7 @@ class Signature:
         given = len(args)
         if given >= len(self._missing):
             return "it was given more arguments than the recipe knows"
-        if not self._keywords.issuperset(kwargs):
+        if not (self._keywords.issuperset(kwargs) or self._takes_any_keyword):
             unknown = ", ".join(keyword for keyword in kwargs if keyword not in self._keywords)
             return f"it was given {unknown}, which the recipe does not know"
         for name in self._missing[given]:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+from torch import nn
+
 from ditfuse.patching.forwards import stock_of
 
 UNREADABLE = "unreadable"
@@ -38,6 +40,8 @@ def _source_tokens(function: Any) -> Iterator[str]:
     """A decorated function's code is its decorators' and its own."""
     if function is None:
         yield "absent"
+    if isinstance(function, nn.Module):  # The kernels package turns functions into modules.
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     while function is not None:
         function = stock_of(function)
         # By its code object, so that a wrapper does not pass for what it wraps.
@@ -49,7 +53,7 @@ def fingerprint(functions: Iterable[object]) -> str:
     """A hash of what the functions do, or UNREADABLE if the source of one is not to be had."""
     try:
         text = " ".join(token for function in functions for token in _source_tokens(function))
-    except (AttributeError, OSError, SyntaxError, TypeError):
+    except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
         return UNREADABLE
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 

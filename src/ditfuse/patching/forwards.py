@@ -16,8 +16,8 @@ from typing import Any
 from torch import nn
 
 Method = Callable[..., Any]
-Wrap = Callable[[type, Method], Method]
-"""Makes our function from a class and its stock method."""
+Wrap = Callable[[type, Method, str], Method]
+"""Makes our function from a class, its stock method and that method's name."""
 
 MARK = "_ditfuse_state"
 """The attribute of a patched module that holds its `Patch`. Stored pickles use this name."""
@@ -32,10 +32,10 @@ def stock_of(function: Any) -> Any:
 
 
 @functools.cache  # Hooks keep the function that they found, so it must not change between patches.
-def _ours(wrap: Wrap, cls: type, stock: Method) -> Method:
-    function = functools.wraps(stock)(wrap(cls, stock))
+def _ours(wrap: Wrap, cls: type, stock: Method, name: str) -> Method:
+    function = functools.wraps(stock)(wrap(cls, stock, name))
     # torch.compile keeps its graphs for each code object, so each class needs one of its own.
-    function.__code__ = function.__code__.replace(co_name=f"{cls.__name__}_{stock.__name__}")  # type: ignore[attr-defined]
+    function.__code__ = function.__code__.replace(co_name=f"{cls.__name__}_{name}")  # type: ignore[attr-defined]
     _stock_of[function] = stock
     return function
 
@@ -44,7 +44,7 @@ def intercept(cls: type, name: str, wrap: Wrap) -> None:
     """Replaces a method, unless it is ours already or is no plain function."""
     current = getattr(cls, name)
     if type(current) is FunctionType and current not in _stock_of:
-        setattr(cls, name, _ours(wrap, cls, current))
+        setattr(cls, name, _ours(wrap, cls, current, name))
         _intercepted.add((cls, name))
 
 

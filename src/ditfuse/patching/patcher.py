@@ -35,8 +35,9 @@ class Report:
 
 
 def patch(pipeline_or_model: Target, *, exact: bool = True) -> Target:
-    """Makes the known blocks of a pipeline or module run their glue as fused kernels.
+    """Makes the known parts of a pipeline or module run their glue as fused kernels.
 
+    Those are denoisers, VAEs, text encoders and the conversion to PIL.
     Each module keeps its class, processor, submodules and state dict, and a second call is
     harmless. `exact=False` keeps a kernel even where its bits differ from this PyTorch's. Returns
     its argument, and raises `TypeError` if that holds no known block.
@@ -45,6 +46,10 @@ def patch(pipeline_or_model: Target, *, exact: bool = True) -> Target:
         state = vars(model).get(MARK) or Patch()
         state.exact, state.outline = exact, 0
         state.refresh(model)
+    for processor in search.processors_in(pipeline_or_model):
+        state = vars(processor).get(MARK) or Patch(families=(search.PIXELS,))
+        state.exact = exact
+        state.attach(processor)
     return pipeline_or_model
 
 
@@ -53,24 +58,27 @@ def unpatch(pipeline_or_model: Target) -> Target:
     for model in search.models_in(pipeline_or_model):
         for state in {vars(module)[MARK] for module in model.modules() if MARK in vars(module)}:
             state.remove(model)
+    for processor in search.processors_in(pipeline_or_model):
+        if state := vars(processor).get(MARK):
+            state.detach(processor)
     return pipeline_or_model
 
 
 def report(pipeline_or_model: object) -> Report:
     """What has run fused since `patch`, what has not, and why. Print it."""
-    fused, reasons, counted = 0, Counter[str](), set()
-    for model in search.models_in(pipeline_or_model):
-        state = vars(model).get(MARK)
-        if state is None:
+    models, reasons = search.models_in(pipeline_or_model), Counter[str]()
+    parts = [*models, *search.processors_in(pipeline_or_model)]
+    states = {vars(part)[MARK] for part in parts if MARK in vars(part)}  # Shallow copies share one.
+    for state in states:
+        reasons.update(state.tally.reasons)
+    for model in models:
+        if state := vars(model).get(MARK):
+            state.adopt(model)
+            reasons.update(_modules_left_out(model, state))
+        elif not states or search.families_in(model) & search.DENOISERS.keys():
+            # One who has patched only the denoiser has left the other parts alone on purpose.
             reasons[f"{type(model).__name__}: it is not patched"] += 1
-            continue
-        if state not in counted:  # A shallow copy of a model shares its counts.
-            counted.add(state)
-            fused += state.tally.fused
-            reasons.update(state.tally.reasons)
-        state.adopt(model)
-        reasons.update(_modules_left_out(model, state))
-    return Report(fused, dict(reasons.most_common()))
+    return Report(sum(state.tally.fused for state in states), dict(reasons.most_common()))
 
 
 def _modules_left_out(model: nn.Module, state: Patch) -> list[str]:
@@ -79,6 +87,6 @@ def _modules_left_out(model: nn.Module, state: Patch) -> list[str]:
         name = type(module).__name__
         if type(module) is not recipe.stock_class:
             reasons.append(f"{name}: it is a subclass, whose forward a recipe cannot know")
-        elif not forwards.reaches_ours(module):
+        elif recipe.method == "forward" and not forwards.reaches_ours(module):
             reasons.append(f"{name}: other code has replaced its forward")
     return reasons

@@ -14,8 +14,8 @@ from ditfuse.patching.skipping import Reviewed
 from ditfuse.patching.steps import Arguments, Keywords, current_step
 from ditfuse.runtime.tally import note_fallback
 
-_RECIPES: dict[type, dict[type | None, "Recipe"]] = {}
-"""Each class's recipes by the type of their attention processor, or under None if it has none."""
+_RECIPES: dict[tuple[type, str], dict[type | None, "Recipe"]] = {}
+"""Each method's recipes by the type of their attention processor, or under None if it has none."""
 
 
 @torch.compiler.assume_constant_result  # Under torch.compile, it is noted once while tracing.
@@ -36,13 +36,14 @@ class Declined(NamedTuple):
     """What a recipe returns, before it has done anything, to hand its call to the stock forward."""
 
     reason: str
+    """Empty if the call has nothing to fuse, so that it is no fallback."""
 
 
 class Recipe(Reviewed):
     """Decorates a function that restates `class_name`'s forward, with the module first.
 
     It gets only calls that fit its signature and annotations. `processors` names the attention
-    processors that it restates as well.
+    processors that it restates as well. With `inherited`, it serves subclasses too.
     """
 
     def __init__(
@@ -53,31 +54,35 @@ class Recipe(Reviewed):
         reviewed: str,
         restates: Sequence[str] = (),
         processors: Sequence[str] = (),
+        method: str = "forward",
+        inherited: bool = False,
     ) -> None:
         restated = [*(f"{name}.__call__" for name in processors), *restates]
-        super().__init__(source, class_name, reviewed=reviewed, restates=restated)
+        super().__init__(source, class_name, reviewed=reviewed, restates=restated, method=method)
+        self.inherited = inherited
         self._processors = [getattr(source, name) for name in processors if hasattr(source, name)]
 
     def __call__(self, fused: Method) -> "Recipe":
         self.fused, self.signature = fused, Signature(fused)
         keys: list[type | None] = [*self._processors] or [None]
-        _RECIPES.setdefault(self.stock_class, {}).update(dict.fromkeys(keys, self))
+        _RECIPES.setdefault((self.stock_class, self.method), {}).update(dict.fromkeys(keys, self))
         return self
 
     def intercept(self) -> None:
         if self.stock_class is not None:
-            forwards.intercept(self.stock_class, "forward", _dispatcher)
+            forwards.intercept(self.stock_class, self.method, _dispatcher)
 
 
-def _attempt(cls: Any, module: Any, args: Arguments, kwargs: Keywords, frozen: bool) -> Any:
+def _attempt(
+    recipes: dict[Any, Recipe], module: Any, args: Arguments, kwargs: Keywords, frozen: bool
+) -> Any:
     """The result of the recipe, or `Declined`."""
-    recipes = _RECIPES[cls]
     recipe = recipes.get(None if None in recipes else type(module.processor))
     if recipe is None:
         return Declined(
             f"its processor is a {type(module.processor).__name__}, which has no recipe"
         )
-    if type(module) is not cls or recipe.differs(module):
+    if not (type(module) is recipe.stock_class or recipe.inherited) or recipe.differs(module):
         return Declined("its code differs from the code that the recipe restates")
     reason = steps.mode_obstacle() or recipe.signature.mismatch(args, kwargs)
     if torch.is_grad_enabled() and not (frozen or reason):
@@ -85,22 +90,25 @@ def _attempt(cls: Any, module: Any, args: Arguments, kwargs: Keywords, frozen: b
     return Declined(reason) if reason else recipe.fused(module, *args, **kwargs)
 
 
-def _dispatcher(cls: Any, stock: Method) -> Method:
+def _dispatcher(cls: Any, stock: Method, name: str) -> Method:
+    recipes = _RECIPES[cls, name]
+
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if MARK not in self.__dict__:
             return stock(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             reason = _traced_device_obstacle(*steps.devices_of(args, kwargs))
-            result = Declined(reason) if reason else _attempt(cls, self, args, kwargs, False)
+            result = Declined(reason) if reason else _attempt(recipes, self, args, kwargs, False)
         elif (step := current_step.get()) is None:
             return steps.run(self.__dict__[MARK], forward, self, args, kwargs, whole=False)
-        elif step.idle or cls.forward is not forward:  # Other code has wrapped or replaced ours.
+        elif step.idle or getattr(cls, name) is not forward:  # Other code has replaced ours.
             return stock(self, *args, **kwargs)
         else:
-            result = _attempt(cls, self, args, kwargs, step.frozen)
+            result = _attempt(recipes, self, args, kwargs, step.frozen)
         if type(result) is not Declined:
             return result
-        note(f"{type(self).__name__}: {result.reason}")
+        if result.reason:
+            note(f"{type(self).__name__}: {result.reason}")
         return stock(self, *args, **kwargs)
 
     return forward

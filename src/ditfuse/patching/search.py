@@ -7,14 +7,14 @@ import functools
 import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 if TYPE_CHECKING:
     from ditfuse.patching.recipe import Recipe
 
-FAMILIES = {
+DENOISERS = {
     "flux2": ("Flux2Transformer2DModel", "Flux2TransformerBlock", "Flux2SingleTransformerBlock"),
     "flux": ("FluxTransformer2DModel", "FluxTransformerBlock", "FluxSingleTransformerBlock"),
     "qwen_image": ("QwenImageTransformer2DModel", "QwenImageTransformerBlock"),
@@ -30,10 +30,47 @@ FAMILIES = {
     ),
     "ltx2": ("LTX2VideoTransformer3DModel", "LTX2VideoTransformerBlock"),
 }
+FAMILIES = DENOISERS | {
+    "vae.kl": ("AutoencoderKL", "Encoder", "Decoder"),
+    "vae.wan": ("AutoencoderKLWan", "WanEncoder3d", "WanDecoder3d"),
+    "vae.qwen_image": ("AutoencoderKLQwenImage", "QwenImageEncoder3d", "QwenImageDecoder3d"),
+    "vae.qwen_image21": (
+        "AutoencoderKLQwenImage21",
+        "QwenImage21Encoder3d",
+        "QwenImage21Decoder3d",
+    ),
+    "vae.minimax_h3": (
+        "AutoencoderKLMiniMaxH3",
+        "MiniMaxH3VideoEncoder3d",
+        "MiniMaxH3VideoTransformerBlock",
+    ),
+    "vae.minimax_h3_image": (
+        "AutoencoderKLMiniMaxH3Image",
+        "MiniMaxH3ImageEncoder3d",
+        "MiniMaxH3ImageTransformerBlock",
+    ),
+    "vae.hunyuan_video": (
+        "AutoencoderKLHunyuanVideo",
+        "HunyuanVideoEncoder3D",
+        "HunyuanVideoDecoder3D",
+    ),
+    "vae.ltx2": (
+        "AutoencoderKLLTX2Video",
+        "LTX2VideoResnetBlock3d",
+        "LTX2VideoCausalConv3d",
+        "PerChannelRMSNorm",
+    ),
+    "text.qwen3": ("Qwen3Model", "Qwen3DecoderLayer", "Qwen3RMSNorm"),
+    "text.qwen3_vl": ("Qwen3VLTextModel", "Qwen3VLTextDecoderLayer", "Qwen3VLTextRMSNorm"),
+    "text.t5": ("T5Stack", "T5LayerNorm", "T5DenseGatedActDense"),
+    "text.umt5": ("UMT5Stack", "UMT5LayerNorm", "UMT5DenseGatedActDense", "UMT5Attention"),
+}
 """Each file in `ditfuse.models`, with the names of its model class and then of its blocks."""
+PIXELS = "pixels"
+"""The file with the recipe for a pipeline's image and video processors."""
 
-_LIBRARIES = ("diffusers.",)
-_MODEL_BASES = ("ModelMixin",)
+_LIBRARIES = ("diffusers.", "transformers.")
+_MODEL_BASES = ("ModelMixin", "PreTrainedModel")
 
 
 @dataclass(frozen=True)
@@ -58,7 +95,7 @@ def family_named(name: str) -> Family:
     return importlib.import_module(f"ditfuse.models.{name}").FAMILY
 
 
-def _library_bases(module: nn.Module) -> list[type]:
+def _library_bases(module: object) -> list[type]:
     return [base for base in type(module).__mro__ if base.__module__.startswith(_LIBRARIES)]
 
 
@@ -104,8 +141,17 @@ def models_in(target: object) -> list[nn.Module]:
         return found
     raise TypeError(
         f"{type(target).__name__} holds no model that ditfuse knows. It knows the blocks of "
-        f"diffusers' {', '.join(names[0] for names in FAMILIES.values())}."
+        f"{', '.join(names[0] for names in FAMILIES.values())}."
     )
+
+
+def processors_in(target: object) -> list[Any]:
+    """A pipeline's image and video processors, which are not among its components."""
+    return [
+        value
+        for value in vars(target).values()
+        if any(base.__name__ == "VaeImageProcessor" for base in _library_bases(value))
+    ]
 
 
 def matches(model: nn.Module, families: Sequence[Family]) -> Iterator[tuple[nn.Module, "Recipe"]]:

@@ -15,21 +15,29 @@ _REVIEWED: dict[object, "Reviewed"] = {}
 
 
 class Reviewed:
-    """A stock class whose forward has been read, so that recipes may restate it.
+    """A stock class whose forward, or other `method`, has been read for recipes to restate.
 
     `restates` names the other stock functions that this covers, relative to `source` or as
     `module:name`. `reviewed` holds the fingerprints of all that code that are known to be right.
     """
 
     def __init__(
-        self, source: ModuleType, class_name: str, *, reviewed: str, restates: Sequence[str] = ()
+        self,
+        source: ModuleType,
+        class_name: str,
+        *,
+        reviewed: str,
+        restates: Sequence[str] = (),
+        method: str = "forward",
     ) -> None:
         self.stock_class: Any = getattr(source, class_name, None)
-        names = [f"{class_name}.forward", *restates]
+        self.method = method
+        names = [f"{class_name}.{method}", *restates]
         self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
         prefix = f"{class_name}."
         self._methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]
-        _REVIEWED[self.stock_class] = self
+        if method == "forward":
+            _REVIEWED[self.stock_class] = self
 
     def differs(self, module: nn.Module) -> bool:
         """Whether the module would run other code than was read, through its class or its own."""

@@ -65,11 +65,21 @@ class Patch:
         vars(module)[MARK] = self
         forwards.rebind(module)
 
+    def attach(self, processor: Any) -> None:
+        """Patches an image or video processor, which has no modules."""
+        self._intercept()
+        vars(processor)[MARK] = self
+
+    def detach(self, processor: Any) -> None:
+        del vars(processor)[MARK]
+        _live.discard(self)
+        _restore_unneeded_classes()
+
     def remove(self, model: nn.Module) -> None:
         """Unmarks the model, and restores the classes that no other patch needs."""
         if self.model_class in (None, type(model)):  # Otherwise this is only a part of its model.
             _live.discard(self)
-        forwards.restore_all_but({cls for patch in _live for cls in patch._classes()})
+        _restore_unneeded_classes()
         for module in model.modules():
             if vars(module).get(MARK) is self:
                 del vars(module)[MARK]
@@ -100,6 +110,10 @@ class Patch:
                 recipe.intercept()
         for owner, name in self._entries():
             forwards.intercept(owner, name, steps.entry)
+
+
+def _restore_unneeded_classes() -> None:
+    forwards.restore_all_but({cls for patch in _live for cls in patch._classes()})
 
 
 def _outline(model: nn.Module) -> int:

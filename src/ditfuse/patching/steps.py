@@ -3,6 +3,7 @@
 It decides once whether anything can be fused. If not, every module runs its stock forward.
 """
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-_FAMILIAR_CODE = ("torch.nn.", "diffusers.", "peft.")
+_FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
 
 
 class Step(NamedTuple):
@@ -65,11 +66,13 @@ def mode_obstacle() -> str | None:
     return None
 
 
-def gradient_obstacle(module: nn.Module, args: Arguments, kwargs: Keywords) -> str | None:
+def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str | None:
     """For when gradients are enabled. A recipe could not give stock's once they had started."""
-    if any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))) or any(
-        parameter.requires_grad for parameter in module.parameters()
-    ):
+    if any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))):
+        return "gradients are needed"
+    if not isinstance(module, nn.Module):
+        return None
+    if any(parameter.requires_grad for parameter in module.parameters()):
         return "gradients are needed"
     if any(_runs_unknown_code(inner) for inner in module.modules()):
         return "gradients are enabled, and a hook or unknown module may start them"
@@ -105,31 +108,26 @@ def run(
             return method(module, *args, **kwargs)
         if whole:
             state.refresh(module)
-        return _counted(state, method, module, args, kwargs, whole)
+        tally = state.tally
+        fused, fallbacks = tally.fused, tally.reasons.total()
+        with _following(state), one_step():
+            result = method(module, *args, **kwargs)
+        if whole and tally.fused == fused and tally.reasons.total() > fallbacks:
+            _warn_once(state, module, tally.reasons.most_common(1)[0][0])
+        return result
     finally:
         current_step.reset(token)
 
 
-def _counted(
-    state: "Patch",
-    method: Method,
-    module: nn.Module,
-    args: Arguments,
-    kwargs: Keywords,
-    whole: bool,
-) -> Any:
-    tally = state.tally
-    fused, fallbacks = tally.fused, tally.reasons.total()
-    tally_token, exact_token = current_tally.set(tally), choice.must_be_exact.set(state.exact)
+@contextlib.contextmanager
+def _following(state: "Patch") -> Iterator[None]:
+    """Has the ops take the patch's options, and count in its tally."""
+    tally_token, exact_token = current_tally.set(state.tally), choice.must_be_exact.set(state.exact)
     try:
-        with one_step():
-            result = method(module, *args, **kwargs)
+        yield
     finally:
         current_tally.reset(tally_token)
         choice.must_be_exact.reset(exact_token)
-    if whole and tally.fused == fused and tally.reasons.total() > fallbacks:
-        _warn_once(state, module, tally.reasons.most_common(1)[0][0])
-    return result
 
 
 def _warn_once(state: "Patch", model: nn.Module, reason: str) -> None:
@@ -139,7 +137,7 @@ def _warn_once(state: "Patch", model: nn.Module, reason: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def entry(cls: type, stock: Method) -> Method:
+def entry(cls: type, stock: Method, name: str) -> Method:
     """A model's entry method. It keeps the count going while blocks run compiled."""
 
     def step(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Views that every block of a step would make again, each of which costs the host microseconds.
 
-Only views are kept. They follow their tensor's values, so neither a hook that edits a table in
-place nor the replay of a CUDA graph can leave them stale.
+Only views and constants are kept. Views follow their tensor's values, so neither a hook that edits
+a table in place nor the replay of a CUDA graph can leave them stale.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def one_step() -> Iterator[None]:
 def reused(make: Callable[..., Views], tensors: Sequence[Tensor], *options: object) -> Views:
     """`make(*tensors, *options)`, computed once in a step for the same tensors.
 
-    `make` must only make views.
+    `make` must only make views of them, or else depend on the options alone.
     """
     kept = None if torch.compiler.is_compiling() else _kept.get()
     if kept is None:

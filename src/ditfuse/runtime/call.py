@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ditfuse.runtime.launch import Launch
+from ditfuse.runtime.launch import Launch, Launches
 
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+Shape = Sequence[int]
 Outs = Sequence[Tensor | None]
 """For each result, the caller's buffer or None."""
 
@@ -16,7 +19,7 @@ Outs = Sequence[Tensor | None]
 class Result(NamedTuple):
     """One tensor that a call returns."""
 
-    shape: Sequence[int]
+    shape: Shape
     dtype: torch.dtype
     may_overwrite: tuple[str, ...] = ()
     """The inputs that `out=` may coincide with."""
@@ -35,14 +38,19 @@ class Probe(NamedTuple):
 class Plan(NamedTuple):
     """How kernels compute a call."""
 
-    launch: Launch | None
-    """One kernel for the whole call, if there is one. It takes the tensors, then the results."""
+    launch: Launch | Launches | None
+    """What computes the whole call, if anything does. It takes the tensors, then the results."""
     doubts: Sequence[Probe | str] = ()
     """Probes that the launch must pass, and reasons why it cannot be exact for this input."""
     in_parts: Callable[[Any, Outs], list[Tensor]] | None = None
     """Computes the call from smaller ops, where the launch is missing or not to be trusted."""
     elementwise: bool = False
     """It only maps or moves elements, so the self-check can try all bit patterns as input."""
+    resizings: Callable[[Any, int], Iterator[Sequence[Shape | None]]] | None = None
+    """Shapes for the tensors that bring a call to about that many elements, for the self-check.
+
+    Without it, the self-check changes all axes of one size alike.
+    """
 
 
 class Call(Protocol):

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 import torch
 
-from ditfuse.runtime.launch import Launch
+from ditfuse.runtime.launch import Launch, Launches
 
 _BACKENDS = ("auto", "triton", "torch")
 _OLDEST_GPU = (8, 0)  # The first with bf16.
@@ -94,8 +94,22 @@ def obstacle(device: torch.device, mode: str) -> str | None:
     return _triton_failure()
 
 
-def bind(launch: Launch, device: torch.device) -> Callable[[Sequence[int]], None]:
+def _bind_in_turn(launches: Launches, device: torch.device) -> Callable[[Sequence[int]], None]:
+    steps = [(bind(launch, device), places) for launch, places in launches.steps]
+
+    def launcher(addresses: Sequence[int]) -> None:
+        scratch = [torch.empty(n, dtype=torch.float32, device=device) for n in launches.scratch]
+        addresses = [*addresses, *map(torch.Tensor.data_ptr, scratch)]
+        for run, places in steps:
+            run([addresses[place] for place in places])
+
+    return launcher
+
+
+def bind(launch: Launch | Launches, device: torch.device) -> Callable[[Sequence[int]], None]:
     """A function that runs `launch` on `device`, given the present operands' addresses."""
+    if isinstance(launch, Launches):
+        return _bind_in_turn(launch, device)
     if interpreting():
         from ditfuse.runtime import interpreter
 

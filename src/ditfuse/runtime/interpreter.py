@@ -90,7 +90,19 @@ def _skip_wasted_work() -> None:
     interpreter.InterpretedFunction.__call__ = nested_call
 
 
+def _allow_run_time_loop_bounds() -> None:
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    redirect = interpreter._patch_lang_tensor
+
+    def corrected(tensor: Any, *scope: object) -> None:
+        redirect(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = corrected
+
+
 _correct_arithmetic()
+_allow_run_time_loop_bounds()
 _skip_wasted_work()
 
 

@@ -45,6 +45,18 @@ class Launch(NamedTuple):
     arguments: tuple[object, ...]
 
 
+class Launches(NamedTuple):
+    """Several kernels in turn, which pass values through fp32 scratch buffers.
+
+    Each comes with the places of its operands among the present tensors, the results and the
+    scratch buffers.
+    """
+
+    steps: Sequence[tuple[Launch, Sequence[int]]]
+    scratch: Sequence[int]
+    """The elements of each buffer."""
+
+
 class Tile(NamedTuple):
     """What one program covers, and how many neighbouring columns a thread takes."""
 
@@ -63,8 +75,10 @@ def _variant(argument: object) -> Any:
     return float if isinstance(argument, float) else argument
 
 
-def variant(launch: Launch) -> tuple[Any, ...]:
+def variant(launch: Launch | Launches) -> tuple[Any, ...]:
     """All that decides the machine code of a launch."""
+    if isinstance(launch, Launches):
+        return tuple(variant(step) for step, _ in launch.steps)
     return launch.kernel, launch.warps, _variant((*launch.operands, *launch.arguments))
 
 

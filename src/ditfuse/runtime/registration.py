@@ -6,7 +6,8 @@ The op is opaque, because Inductor would compile a visible kernel with multiply-
 import json
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -24,12 +25,14 @@ _SCHEMA_TYPES: dict[object, str] = {
     int: "SymInt",
     int | None: "SymInt?",
     torch.dtype | None: "ScalarType?",
+    tuple[int, ...]: "int[]",
 }
 _CONVERSIONS: dict[object, tuple[Callable[[Any], object], str]] = {
     bool: (bool, "True or False"),
     float: (float, "a number"),
     int: (operator.index, "an integer"),
     int | None: (operator.index, "an integer"),
+    tuple[int, ...]: (tuple, "a sequence of integers"),
 }
 
 
@@ -50,9 +53,8 @@ def with_plain_options(call: Any) -> Any:
 
 
 def _is_plain_option(value: object, hint: Any) -> bool:
-    return type(value) in (getattr(hint, "__args__", None) or (hint,)) or isinstance(
-        value, torch.SymInt
-    )
+    plain = get_args(hint) if isinstance(hint, UnionType) else (get_origin(hint) or hint,)
+    return type(value) in plain or isinstance(value, torch.SymInt)
 
 
 def _schema(call_type: Any) -> str:
@@ -62,7 +64,8 @@ def _schema(call_type: Any) -> str:
         if name not in call_type._field_defaults:
             return f"{_SCHEMA_TYPES[hint]} {name}"
         default = call_type._field_defaults[name]
-        return f"{_SCHEMA_TYPES[hint]} {name}={json.dumps(default) if hint is str else default}"
+        text = json.dumps(default) if isinstance(default, (str, tuple)) else default
+        return f"{_SCHEMA_TYPES[hint]} {name}={text}"
 
     return (
         f"({', '.join(argument(*item) for item in call_type.__annotations__.items())}) -> Tensor[]"
@@ -91,7 +94,7 @@ def register(name: str, call_type: Any, run: Callable[[Call], list[Tensor]]) -> 
         ctx.save_for_backward(*(inputs[place] for place in places))
         ctx.options = {place: value for place, value in enumerate(inputs) if place not in places}
 
-    def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
         saved = ctx.options | dict(zip(places, ctx.saved_tensors))
         needed = ctx.needs_input_grad  # It is shorter where the last arguments had their defaults.
         wanted = [place for place in places if place < len(needed) and needed[place]]
@@ -102,7 +105,8 @@ def register(name: str, call_type: Any, run: Callable[[Call], list[Tensor]]) -> 
 
         pull_back = torch.func.vjp(reference, *(saved[place] for place in wanted))[1]
         found = dict(zip(wanted, pull_back(gradients)))
-        return tuple(found.get(place) for place in range(len(needed)))
+        # PyTorch takes an empty list of integers for one of tensors, and wants one back.
+        return tuple([] if own == [] else found.get(place) for place, own in enumerate(needed))
 
     op = torch.library.custom_op(
         f"ditfuse::{name}", real, mutates_args=(), schema=_schema(call_type)

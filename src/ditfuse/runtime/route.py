@@ -57,7 +57,7 @@ class Route:
             return plan
         self.in_parts = plan.in_parts
         if plan.launch is None:
-            return ""
+            return next((doubt for doubt in plan.doubts if isinstance(doubt, str)), "")
         try:
             if exact and (failure := selfcheck.failure(call, results, plan)):
                 return failure

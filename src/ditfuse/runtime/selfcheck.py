@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ditfuse.runtime import choice, trial
 from ditfuse.runtime.call import Call, Plan, Probe, tensors_of
-from ditfuse.runtime.launch import Launch, variant
+from ditfuse.runtime.launch import variant
 
 CAPTURING = "the self-check cannot run while a CUDA graph is captured; run one step before"
 NO_MEMORY = "there was no memory for the self-check"
@@ -62,12 +62,12 @@ def first_doubt(doubts: Iterable[Probe | str], device: torch.device) -> str | No
     return None
 
 
-def _try(call: Call, outs: Sequence[Tensor], launch: Launch, elementwise: bool) -> int | None:
+def _try(call: Call, outs: Sequence[Tensor], plan: Plan) -> int | None:
     """Runs the kernel and the reference on a stand-in, and gives an entry for `_tried`."""
-    twin = trial.stand_in(call, outs, launch)
+    twin = trial.stand_in(call, outs, plan)
     run = choice.bind(twin.launch, call[0].device)
     addresses = [t.data_ptr() for t in (*tensors_of(twin.call), *twin.outs) if t is not None]
-    for _ in trial.fillings(twin, elementwise):
+    for _ in trial.fillings(twin, plan.elementwise):
         run(addresses)
         if not all(map(same_bits, twin.outs, twin.call.reference())):
             return None
@@ -82,7 +82,7 @@ def _kernel_failure(call: Call, outs: Sequence[Tensor], plan: Plan) -> str | Non
     if tried is not None and 4 * tried < min(trial.ELEMENTS, trial.elements(outs)):
         if is_capturing(call[0].device):
             return CAPTURING
-        tried = _tried[key] = _try(call, outs, plan.launch, plan.elementwise)
+        tried = _tried[key] = _try(call, outs, plan)
     if tried is None:
         return "the compiled kernel differs from this PyTorch's result, so it is not used"
     return None

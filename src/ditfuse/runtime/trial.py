@@ -7,34 +7,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ditfuse.runtime.call import Call, Plan, tensors_of, with_tensors
-from ditfuse.runtime.launch import VECTOR_BYTES, Launch, variant
+from ditfuse.runtime.call import KERNEL_DTYPES, Call, Plan, Shape, tensors_of, with_tensors
+from ditfuse.runtime.launch import VECTOR_BYTES, Launch, Launches, variant
 
 ELEMENTS = 2**21
 ROUNDS = 6
 """Another order of a sum of squares changes only about one in a million bf16 results."""
 
 _PERIOD = 16  # A kernel is specialised on sizes and strides only by their remainders.
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _INDICES = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Trial(NamedTuple):
     call: Call
     outs: list[Tensor]
-    launch: Launch
+    launch: Launch | Launches
 
 
 def elements(outs: Sequence[Tensor]) -> int:
     return max(out.numel() for out in outs)
 
 
-def _stand_in(tensor: Tensor, sizes: dict[int, int]) -> Tensor:
-    """An empty tensor with other `sizes`, that a kernel cannot tell from `tensor`.
+def _empty(like: Tensor, shape: Shape, strides: Sequence[int]) -> Tensor:
+    """An empty tensor with the dtype and alignment of `like`."""
+    offset = like.data_ptr() % VECTOR_BYTES // like.element_size()
+    span = sum(max(size - 1, 0) * step for size, step in zip(shape, strides)) + 1
+    memory = torch.empty(offset + span, dtype=like.dtype, device=like.device)
+    return memory.as_strided(shape, strides, offset)
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    return _empty(tensor, tensor.shape, tensor.stride())
+
+
+def _resized(tensor: Tensor, shape: Shape) -> Tensor:
+    """An empty tensor of another shape, that a kernel cannot tell from `tensor`.
 
     It has the same order of axes, the same broadcast and dense axes, and the same alignment.
     """
-    shape = [sizes.get(size, size) for size in tensor.shape]
     strides, old_extent, extent = list(tensor.stride()), 1, 1
     for axis in sorted(range(tensor.dim()), key=tensor.stride().__getitem__):
         if strides[axis] and shape[axis] > 1:
@@ -42,50 +52,49 @@ def _stand_in(tensor: Tensor, sizes: dict[int, int]) -> Tensor:
             old_extent = strides[axis] * tensor.shape[axis]
             strides[axis] = extent + (gap and (gap % _PERIOD or _PERIOD))
             extent = strides[axis] * shape[axis]
-    offset = tensor.data_ptr() % VECTOR_BYTES // tensor.element_size()
-    memory = torch.empty(offset + extent, dtype=tensor.dtype, device=tensor.device)
-    return memory.as_strided(shape, strides, offset)
+    return _empty(tensor, shape, strides)
 
 
-def _resizings(call: Call, outs: Sequence[Tensor]) -> Iterator[dict[int, int]]:
-    """Ways to bring the call to about ELEMENTS, each by changing all axes of one size."""
-    shape = max(outs, key=Tensor.numel).shape
-    shapes = [tensor.shape for tensor in (*tensors_of(call), *outs) if tensor is not None]
+def congruent(size: int, wanted: float) -> int:
+    """A size near `wanted` for which a kernel is compiled as it is for `size`."""
+    return max(int(wanted) // _PERIOD, 1) * _PERIOD + size % _PERIOD
+
+
+def _resizings(call: Call, shape: torch.Size) -> Iterator[Sequence[Shape | None]]:
+    """Ways to bring a result of `shape` to about ELEMENTS, each by changing the axes of a size."""
+    shapes = [None if tensor is None else tensor.shape for tensor in tensors_of(call)]
     for size in dict.fromkeys([*sorted(shape[:-1], reverse=True), *shape[-1:]]):
-        wanted = int(size * (ELEMENTS / shape.numel()) ** (1 / shape.count(size)))
-        sizes = {size: max(wanted - wanted % _PERIOD, _PERIOD) + size % _PERIOD}
-        largest = max(math.prod(sizes.get(n, n) for n in other) for other in shapes)
+        new = congruent(size, size * (ELEMENTS / shape.numel()) ** (1 / shape.count(size)))
+        *resized, result = (s and [new if n == size else n for n in s] for s in (*shapes, shape))
+        largest = max(math.prod(other or ()) for other in (*resized, result))
         if size > 1 and largest <= max(4 * ELEMENTS, shape.numel()):
-            yield sizes
+            yield resized
 
 
-def _attempt(call: Call, outs: Sequence[Tensor], sizes: dict[int, int]) -> Trial | None:
-    call = with_tensors(call, lambda tensor: _stand_in(tensor, sizes))
-    outs = [_stand_in(out, sizes) for out in outs]
+def _attempt(call: Call, outs: Sequence[Tensor], shapes: Sequence[Shape | None]) -> Trial | None:
+    remaining = (shape for shape in shapes if shape is not None)
+    call = with_tensors(call, lambda tensor: _resized(tensor, next(remaining)))
     try:
-        fits = [tuple(result.shape) for result in call.check()] == [out.shape for out in outs]
+        results = call.check()
     except (ValueError, RuntimeError):  # The size that changed was tied to an option.
         return None
-    plan = call.plan(outs) if fits else None
+    outs = [_resized(out, result.shape) for out, result in zip(outs, results)]
+    plan = call.plan(outs)
     return Trial(call, outs, plan.launch) if isinstance(plan, Plan) and plan.launch else None
 
 
-def stand_in(call: Call, outs: Sequence[Tensor], launch: Launch) -> Trial:
-    """A trial of `launch`'s very kernel. It keeps the call's sizes if all others change that."""
-    for sizes in _resizings(call, outs):
-        trial = _attempt(call, outs, sizes)
-        if trial and variant(trial.launch) == variant(launch):
+def stand_in(call: Call, outs: Sequence[Tensor], plan: Plan) -> Trial:
+    """A trial of the plan's very kernel. It keeps the call's sizes if all others change that."""
+    assert plan.launch is not None
+    if plan.resizings:
+        resizings = plan.resizings(call, ELEMENTS)
+    else:
+        resizings = _resizings(call, max(outs, key=Tensor.numel).shape)
+    for shapes in resizings:
+        trial = _attempt(call, outs, shapes)
+        if trial and variant(trial.launch) == variant(plan.launch):
             return trial
-    twins = with_tensors(call, _twin), [_twin(out) for out in outs]
-    return Trial(*twins, launch)
-
-
-def _twin(tensor: Tensor) -> Tensor:
-    """An empty tensor with the very strides and alignment of `tensor`."""
-    offset = tensor.data_ptr() % VECTOR_BYTES // tensor.element_size()
-    span = sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, tensor.stride())) + 1
-    memory = torch.empty(offset + span, dtype=tensor.dtype, device=tensor.device)
-    return memory.as_strided(tensor.shape, tensor.stride(), offset)
+    return Trial(with_tensors(call, _twin), [_twin(out) for out in outs], plan.launch)
 
 
 # The data takes few kinds of operator, because a GPU loads code for each at its first use.
@@ -133,7 +142,7 @@ def fillings(trial: Trial, elementwise: bool) -> Iterator[None]:
         return torch.randn(shape, generator=generator, device=device, dtype=torch.float32)
 
     def fill(tensor: Tensor, values: Callable[[Noise, Sequence[int], bool], Tensor]) -> None:
-        if tensor.dtype in _FLOATS:
+        if tensor.dtype in KERNEL_DTYPES:
             own = [size if step else 1 for size, step in zip(tensor.shape, tensor.stride())]
             tensor.as_strided(own, tensor.stride()).copy_(values(noise, own, tensor is inputs[0]))
         else:  # Zeros and ones make a valid index, and as bytes a valid value of any other dtype.
@@ -147,6 +156,6 @@ def fillings(trial: Trial, elementwise: bool) -> Iterator[None]:
         for out in trial.outs:
             _memory(out).view(torch.uint8).fill_(0x5A)
         yield
-    if elementwise and inputs[0].dtype in _FLOATS:
+    if elementwise and inputs[0].dtype in KERNEL_DTYPES:
         _memory(inputs[0]).view(torch.uint8).random_(generator=generator)
         yield

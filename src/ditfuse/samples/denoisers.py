@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ditfuse.samples.weights import seeded
+
 Config = dict[str, Any]
 Grid = tuple[int, int, int]
 """Frames, height and width, in tokens."""
@@ -160,22 +162,8 @@ class Sample:
 
     def model(self, dtype: torch.dtype, device: torch.device | str) -> Any:
         import diffusers
-        from accelerate import init_empty_weights
 
-        with init_empty_weights():
-            model = getattr(diffusers, self.class_name)(**self.config)
-        generator = torch.Generator(device).manual_seed(0)
-        in_fp32 = set(model._keep_in_fp32_modules or ())  # As `from_pretrained` leaves them.
-        weights = {}
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator, device=device)
-            if parameter.dim() > 1:
-                noise /= math.sqrt(parameter[0].numel())
-            else:  # Norm weights of 1 would hide a wrong rounding.
-                noise = noise * 0.1 + name.endswith("weight")
-            weights[name] = noise if in_fp32 & set(name.split(".")) else noise.to(dtype)
-        model.load_state_dict(weights, strict=False, assign=True)
-        return model.to(device).eval()
+        return seeded(lambda: getattr(diffusers, self.class_name)(**self.config), dtype, device)
 
     def inputs(
         self, model: Any, dtype: torch.dtype, device: torch.device | str, batch: int = 1

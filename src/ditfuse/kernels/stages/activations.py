@@ -1,4 +1,4 @@
-"""Activation functions on fp32, with the bits of PyTorch's CUDA kernels.
+"""Activation functions, with the bits of PyTorch's CUDA kernels.
 
 tanh and erf use CUDA 13's coefficients. Triton's bundled math library is older: its erf gives other
 bits, and its tanh branches for each element. ERF holds the coefficients of this PyTorch's erf.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ditfuse.kernels.stages.arithmetic import divide, fma
+from ditfuse.kernels.stages.arithmetic import add, divide, fma, plus, times
 
 TANH_NEAR = tl.constexpr((0.015739683, -0.052303962, 0.13315298, -0.33332768, 0.0))
 
@@ -47,11 +47,21 @@ def _erf(x: tl.tensor, ERF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _gelu_in_steps(x: tl.tensor) -> tl.tensor:
+    inner = times(add(x, times(x * x * x, 0.044715)), 0.7978845608028654)
+    return times(x, 0.5) * plus(_tanh(inner.to(tl.float32)).to(x.dtype), 1.0)
+
+
+@triton.jit
 def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tensor:
+    """The result is for the caller to round."""
+    z = x.to(tl.float32)
     if FUNCTION == "silu":
-        return divide(x, 1.0 + libdevice.exp(x * -1.0))
+        return divide(z, 1.0 + libdevice.exp(z * -1.0))
     elif FUNCTION == "gelu_tanh":
-        return 0.5 * x * (1.0 + _tanh(0.7978845608028654 * fma(0.044715, x * x * x, x)))
+        return 0.5 * z * (1.0 + _tanh(0.7978845608028654 * fma(0.044715, z * z * z, z)))
+    elif FUNCTION == "gelu_in_steps":
+        return _gelu_in_steps(x)
     else:
         tl.static_assert(FUNCTION == "gelu_erf", "unknown activation")
-        return x * 0.5 * (1.0 + _erf(x * 0.7071067811865476, ERF))
+        return z * 0.5 * (1.0 + _erf(z * 0.7071067811865476, ERF))

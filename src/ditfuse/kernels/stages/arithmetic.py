@@ -44,6 +44,17 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def times(x: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """x times a Python number, which PyTorch keeps in fp32."""
+    return (x.to(tl.float32) * number).to(x.dtype)
+
+
+@triton.jit
+def plus(x: tl.tensor, number: tl.tensor) -> tl.tensor:
+    return _add_fp32(x.to(tl.float32), tl.cast(number, tl.float32)).to(x.dtype)
+
+
+@triton.jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a·b + c with one rounding. Unlike `tl.fma`, it broadcasts and takes numbers."""
     a, b = tl.broadcast(tl.cast(a, tl.float32), tl.cast(b, tl.float32))

@@ -17,20 +17,20 @@ SPAN = tl.constexpr(512)
 
 
 @triton.jit
-def _cut(x: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+def cut(x: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     """The consecutive pieces of SIZE columns."""
     if x.shape[1] <= SIZE:
         return (x,)
     else:
         left, right = tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), 0, 2, 1))
-        return _cut(left, SIZE) + _cut(right, SIZE)
+        return cut(left, SIZE) + cut(right, SIZE)
 
 
 @triton.jit
 def trimmed(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """A short row's number of lanes is read off its tile, so that must be no wider than needed."""
     if COLUMNS < SPAN:
-        x = _cut(x, COLUMNS)[0]
+        x = cut(x, COLUMNS)[0]
     return x
 
 
@@ -49,29 +49,29 @@ def _pairs(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_pairs(pairs: tl.tensor) -> tl.tensor:
+def add_pairs(pairs: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.sum(pairs, 2), pairs.shape[0], pairs.shape[1] * pairs.shape[3])
 
 
 @triton.jit
-def _unpair(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tuple:
+def unpair(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tuple:
     """The lower and the upper lane of each pair. Integer sums move the bits unchanged."""
     bits = _pairs(x, DISTANCE).to(tl.int32, bitcast=True)
     is_upper = tl.reshape(tl.arange(0, 2), 1, 1, 2, 1) == 1
-    lower = _add_pairs(tl.where(is_upper, 0, bits))
-    upper = _add_pairs(tl.where(is_upper, bits, 0))
+    lower = add_pairs(tl.where(is_upper, 0, bits))
+    upper = add_pairs(tl.where(is_upper, bits, 0))
     return lower.to(tl.float32, bitcast=True), upper.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _fold(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+def fold(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """Halve each GROUP of lanes until one is left, then the groups in the same way."""
     if x.shape[1] == 1:
         return x
     elif GROUP == 1 or x.shape[1] < GROUP:
-        return _fold(x, x.shape[1])
+        return fold(x, x.shape[1])
     else:
-        return _fold(_add_pairs(_pairs(x, GROUP // 2)), GROUP // 2)
+        return fold(add_pairs(_pairs(x, GROUP // 2)), GROUP // 2)
 
 
 @triton.jit
@@ -92,13 +92,13 @@ def _per_column(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def fused_mean_square(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """As inside `F.rms_norm`."""
-    pieces = _cut(x, SPAN)
+    pieces = cut(x, SPAN)
     total = tl.full((x.shape[0], pieces[0].shape[1] // 4), 0.0, tl.float32)
     for piece in tl.static_range((WIDTH + SPAN - 1) // SPAN):
         elements = _deal(_zero_padding(pieces[piece], WIDTH - piece * SPAN))
         for element in tl.static_range(4):
             total = tl.fma(elements[element], elements[element], total)
-    return _per_column(_fold(total, WARP), WIDTH)
+    return _per_column(fold(total, WARP), WIDTH)
 
 
 @triton.jit
@@ -111,17 +111,17 @@ def sum_of_squares(
 ) -> tl.tensor:
     """As inside `x.pow(2).mean(-1)`, whose tree depends on the shape."""
     STEP: tl.constexpr = THREADS * VECTOR
-    pieces = _cut(x, STEP)
+    pieces = cut(x, STEP)
     total = tl.full(pieces[0].shape, 0.0, tl.float32)
     for piece in tl.static_range((WIDTH + STEP - 1) // STEP):
         values = _zero_padding(pieces[piece], WIDTH - piece * STEP)
         total = add(total, values * values)
     if VECTOR == 4:
-        even, odd = _unpair(total, 1)  # Unlike `_deal`, this suits a lane spread over threads.
-        first, third = _unpair(even, 1)
-        second, fourth = _unpair(odd, 1)
+        even, odd = unpair(total, 1)  # Unlike `_deal`, this suits a lane spread over threads.
+        first, third = unpair(even, 1)
+        second, fourth = unpair(odd, 1)
         total = first + second + third + fourth
-    return _fold(total, GROUP)
+    return fold(total, GROUP)
 
 
 @triton.jit
@@ -167,9 +167,9 @@ def _merge(
         upper_count, lower_share, upper_share = _uneven_counts(
             mean.shape[1] // 2, WIDTH, DISTANCE, IN_WARP
         )
-    lower, upper = _unpair(mean, DISTANCE)
+    lower, upper = unpair(mean, DISTANCE)
     gap = lower - upper
-    squares = fma(gap * gap * upper_count, lower_share, _add_pairs(_pairs(squares, DISTANCE)))
+    squares = fma(gap * gap * upper_count, lower_share, add_pairs(_pairs(squares, DISTANCE)))
     if WEIGHTED:
         mean = fma(upper, upper_share, lower_share * lower)
     else:
@@ -184,7 +184,7 @@ def moments(
     x: tl.tensor, WIDTH: tl.constexpr, WEIGHTED: tl.constexpr, IDLE_WARPS: tl.constexpr
 ) -> tl.tuple:
     """Mean and variance, as inside `F.layer_norm`. `ops/orders.py` explains the two flags."""
-    pieces = _cut(x, SPAN)
+    pieces = cut(x, SPAN)
     BUSY: tl.constexpr = pieces[0].shape[1] // 4
     mean = tl.full((x.shape[0], BUSY), 0.0, tl.float32)
     squares = mean

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.mlp import is_idle
 from ditfuse.models.parts.norms import absorb
-from ditfuse.ops.checks import KERNEL_DTYPES
 from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.views import reused
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 Tables = Sequence[Tensor] | None
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -88,10 +88,17 @@ def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = Tru
     return apply_rope(wide, rope, out=torch.empty_like(wide)).to(x.dtype)
 
 
+def fit_one_kernel(q: Tensor, k: Tensor, rope: Rope | None) -> bool:
+    """They may differ in their number of heads."""
+    own, other = q.shape, k.shape
+    alike = own == other or (own[0], own[1], own[3]) == (other[0], other[1], other[3])
+    return alike and q.dtype == k.dtype and _fits(rope, q) and _fits(None, k)
+
+
 def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
     """One stream's normalised and rotated q and k, and its v."""
     q, k, v, q_norm, k_norm, rope = part
-    if q.dtype == k.dtype and q.shape == k.shape and _fits(rope, q) and _fits(None, k):
+    if fit_one_kernel(q, k, rope):
         q, k = QK_NORM_ROPE(
             head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), (None, None)
         )

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ditfuse.ops.activation import gelu, swiglu
-from ditfuse.ops.checks import KERNEL_DTYPES
 from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 Reviewed(nn, "Dropout", reviewed="34222a56")
 Reviewed(nn, "GELU", reviewed="b3654861")

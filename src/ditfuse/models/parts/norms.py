@@ -2,10 +2,12 @@
 
 from torch import Tensor, nn
 
-from ditfuse.ops.checks import KERNEL_DTYPES
 from ditfuse.ops.norm import Norm, reader_of
-from ditfuse.patching.recipe import note_called
+from ditfuse.ops.row.call import MODULATE, row_fields
+from ditfuse.patching.arguments import Floats
+from ditfuse.patching.recipe import Declined, note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 Reviewed(nn, "LayerNorm", reviewed="9c0098cf")
 Reviewed(nn, "RMSNorm", reviewed="70bf1466")
@@ -45,3 +47,10 @@ def absorb(
     if norm := fusable(module, x):
         return x, norm
     return module(x.transpose(1, 2)).transpose(1, 2) if head_major else module(x), None
+
+
+def norm_alone(module: nn.Module, x: Floats, /) -> Tensor | Declined:
+    """A norm that is called after all, for its hooks or by stock code, is still one kernel."""
+    if norm := norm_for(module, x):
+        return MODULATE(row_fields(x, norm=norm, dtype=x.dtype, as_eager=True), (None,))[0]
+    return Declined("its weight or its input is not of a dtype and width that the recipe knows")

@@ -51,6 +51,7 @@ class RowCall(NamedTuple):
     # The results take the shape, dtype and strides that the eager expression gives them, rather
     # than those of x. Recipes ask for this, so that they accept whatever stock's code accepts.
     as_eager: bool = False
+    out_dtype: torch.dtype | None = None  # Of the modulated result alone. It needs `as_eager`.
 
     @property
     def norm(self) -> Norm | None:
@@ -156,7 +157,7 @@ class RowCall(NamedTuple):
         if self.modulated:
             y = normalise(y, norm) if (norm := self.norm) else y
             y = self._apply(self._apply(y, torch.mul, "scale"), torch.add, "shift")
-            y = y.to(dtype) if dtype else y
+            y = y.to(self.out_dtype or dtype or y.dtype)
             results.append(y.clone() if results and y is results[0] else y)
         return results
 
@@ -206,6 +207,7 @@ def row_fields(
     numbers: str = "",
     dtype: torch.dtype | None = None,
     as_eager: bool = False,
+    out_dtype: torch.dtype | None = None,
 ) -> Fields:
     """The fields of a `RowCall`, from the operands of its stages.
 
@@ -219,7 +221,7 @@ def row_fields(
         x, update, gate, scale, shift, gate_table, scale_table, shift_table, index,
         weight, bias, update_weight, update_bias,
         kind, eps, rounding, update_kind, update_eps, update_rounding,
-        modulated, plus_one, clip, numbers, dtype, width, update_width, as_eager,
+        modulated, plus_one, clip, numbers, dtype, width, update_width, as_eager, out_dtype,
     )  # fmt: skip
     if type(gate) in _NO_NUMBERS and type(scale) in _NO_NUMBERS and type(shift) in _NO_NUMBERS:
         return fields
@@ -250,7 +252,7 @@ def _index_for(index: Tensor | None, *parameters: Tensor | None) -> Tensor | Non
 
 def _around_norms(call: RowCall, outs: Outs) -> list[Tensor]:
     """PyTorch normalises, and kernels do the rest."""
-    y, dtype, results = call.x, call.result_dtype(), []
+    y, dtype, results = call.x, call.out_dtype or call.result_dtype(), []
     if call.update is not None:
         residual = row_fields(
             y,

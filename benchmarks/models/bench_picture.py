@@ -1,0 +1,31 @@
+from typing import Any
+
+import torch
+
+from benchmarks.support.part_case import PartCase, compile_decoder
+from ditfuse.models import flux2, pixels  # noqa: F401  These tie this file to its recipes.
+from ditfuse.models.text import qwen3  # noqa: F401
+from ditfuse.models.vae import kl  # noqa: F401
+from ditfuse.samples.pipeline import klein
+
+
+def draw(pipeline: Any) -> Any:
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator("cuda").manual_seed(0)
+    return pipeline(prompt="a fox in the snow", num_inference_steps=4, generator=generator).images
+
+
+def compile_blocks_and_vae(pipeline: Any) -> None:
+    pipeline.transformer.compile_repeated_blocks(dynamic=False)
+    compile_decoder(pipeline.vae)
+
+
+CASES = [
+    PartCase(
+        "FLUX.2 klein 4B, a whole picture, 4 steps, 1024²",
+        lambda: klein(torch.bfloat16, "cuda"),
+        draw,
+        compile_blocks_and_vae,
+        rounds=9,
+    )
+]

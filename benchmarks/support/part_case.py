@@ -1,0 +1,145 @@
+"""A VAE, a text encoder or a whole pipeline: stock, compiled and patched, interleaved."""
+
+import copy
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.support import timing
+from benchmarks.support.step_case import profile
+from ditfuse.patching.patcher import patch, report
+from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.samples.autoencoders import Autoencoder, Shape, noise
+from ditfuse.samples.text_encoders import TextEncoder
+
+
+def _sharing_weights(stock: Any) -> Any:
+    parts = getattr(stock, "components", {"": stock}).values()
+    weights = (p for part in parts if isinstance(part, torch.nn.Module) for p in part.parameters())
+    return copy.deepcopy(stock, {id(weight): weight for weight in weights})
+
+
+def _comparable(output: Any) -> list[Tensor]:
+    return [
+        leaf
+        if isinstance(leaf, Tensor)
+        else torch.frombuffer(bytearray(leaf.tobytes()), dtype=torch.uint8)
+        for leaf in tree_leaves(output)
+    ]
+
+
+@dataclass
+class PartCase:
+    name: str
+    build: Callable[[], Any]
+    call: Callable[[Any], Any]
+    compile: Callable[[Any], object] | None = None
+    """Compiles it in place."""
+    rounds: int = 7
+
+    @property
+    def compiled(self) -> bool:
+        return self.compile is not None
+
+    def _calls(self, compiled: bool) -> tuple[Any, dict[str, timing.Thunk]]:
+        models = {"stock": self.build()}
+        if self.compile and compiled:
+            self.compile(models.setdefault("compile", _sharing_weights(models["stock"])))
+        models["ditfuse"] = patch(_sharing_weights(models["stock"]))
+        return models["ditfuse"], {n: functools.partial(self.call, m) for n, m in models.items()}
+
+    def first_calls(self, names: list[str]) -> dict[str, float]:
+        """Times nothing, but fills the compilers' caches on disk for `run`."""
+        for name, call in self._calls("compile" in names)[1].items():
+            if name in names:
+                call()
+        return {}
+
+    def run(self) -> dict[str, Any]:
+        ours, calls = self._calls(compiled=True)
+        due = _comparable(calls["stock"]())
+        same = {name: all(map(same_bits, _comparable(c()), due)) for name, c in calls.items()}
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        peaks = {}
+        for _ in range(self.rounds):
+            for name, call in calls.items():
+                torch.cuda.reset_peak_memory_stats()
+                times[name].append(timing.wall_time(call))
+                peaks[name] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        return {
+            "kind": "part",
+            "finite": all(bool(tensor.isfinite().all()) for tensor in due),
+            "fallbacks": report(ours).reasons,
+            "contenders": {
+                name: {
+                    "ms": 1e3 * statistics.median(times[name]),
+                    "same_bits": same[name],
+                    "peak_bytes": peaks[name],
+                }
+                for name in calls
+            },
+        }
+
+    def profiles(self) -> dict[str, dict[str, float]]:
+        found = {}
+        for name, call in self._calls(compiled=False)[1].items():
+            call()
+            found[name] = {
+                key: value for key, value in profile(call).items() if key != "peak_bytes"
+            }
+        return found
+
+
+def _vae_case(
+    name: str,
+    sample: Autoencoder,
+    dtype: torch.dtype,
+    shape: Shape,
+    call: Callable[..., Any],
+    **more: Any,
+) -> PartCase:
+    x = functools.cache(lambda: noise(shape, dtype, "cuda"))
+    return PartCase(name, lambda: sample.model(dtype, "cuda"), lambda vae: call(vae, x()), **more)
+
+
+def compile_decoder(vae: Any) -> None:
+    if vae._repeated_blocks:
+        vae.compile_repeated_blocks(dynamic=False)
+    else:
+        vae.decoder.compile(dynamic=False)
+
+
+def decoding(
+    size: str, sample: Autoencoder, dtype: torch.dtype = torch.bfloat16, **more: Any
+) -> PartCase:
+    name, shape = f"{sample.title}, decode {size}", sample.latent_shape
+    return _vae_case(name, sample, dtype, shape, lambda vae, z: vae.decode(z).sample, **more)
+
+
+def encoding(size: str, sample: Autoencoder, **more: Any) -> PartCase:
+    def encode(vae: Any, x: Tensor) -> Tensor:
+        return vae.encode(x).latent_dist.parameters
+
+    name = f"{sample.title}, encode {size}"
+    return _vae_case(name, sample, torch.bfloat16, sample.pixel_shape, encode, **more)
+
+
+def resized(sample: Autoencoder, *latent_size: int) -> Autoencoder:
+    return dataclasses.replace(sample, latent_shape=(sample.latent_shape[0], *latent_size))
+
+
+def prompting(sample: TextEncoder, **options: Any) -> PartCase:
+    inputs = functools.cache(lambda: sample.inputs(512, "cuda") | options)
+    return PartCase(
+        f"{sample.title}, 512 tokens",
+        lambda: sample.model(torch.bfloat16, "cuda"),
+        lambda model: model(**inputs(), return_dict=False),
+        rounds=15,
+    )

@@ -1,0 +1,128 @@
+"""The channel template: upsample and pad, add biases and a residual, store, norm, activate, store.
+
+A program takes some positions of one frame of the result, and works out where each comes from.
+A stage whose operand is None is compiled out.
+"""
+
+import triton
+import triton.language as tl
+
+from ditfuse.kernels.stages.activations import activate
+from ditfuse.kernels.stages.addressing import divide_index
+from ditfuse.kernels.stages.arithmetic import plus
+from ditfuse.kernels.stages.channel_norms import length, normalised, squares_over_channels, summed
+from ditfuse.kernels.stages.maps import channel_span, load_map, source_index, store_map
+
+
+@triton.jit
+def _locate(grid: tl.tuple, POSITIONS: tl.constexpr) -> tl.tuple:
+    """This program's place in the result, and which of its positions exist.
+
+    `grid` is the tiles of a frame, the frames, a frame's positions, and its width if rows matter.
+    """
+    frames, block = divide_index(tl.program_id(0), grid[0])
+    batch, frame = divide_index(frames, grid[1])
+    position = block.to(grid[2].dtype) * POSITIONS + tl.arange(0, POSITIONS)
+    if grid[3] is None:
+        row, column = 0, position
+    else:
+        row, column = divide_index(position, grid[3])
+    return (batch, frame, row, column), position < grid[2]
+
+
+@triton.jit
+def _byte(x: tl.tensor) -> tl.tensor:
+    """255·x. A sum with 2²³ rounds it half to even, and leaves the integer in the low bits."""
+    rounded = plus(x.to(tl.float32) * 255.0, 2.0**23)
+    return rounded.to(tl.int32, bitcast=True).to(tl.uint8)
+
+
+@triton.jit
+def channel_kernel(
+    x: tl.tuple,
+    bias: "tl.tuple | None",
+    residual: "tl.tuple | None",
+    residual_bias: "tl.tuple | None",
+    weight: "tl.tuple | None",
+    shift: "tl.tuple | None",
+    history: "tl.tuple | None",
+    sum_out: "tl.tuple | None",
+    out: tl.tuple,
+    grid: tl.tuple,
+    frames: tl.tuple,
+    rows: "tl.tuple | None",
+    columns: "tl.tuple | None",
+    channels: tl.tensor,
+    numbers: tl.tuple,
+    NORM: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TIME_MODE: tl.constexpr,
+    SPACE_MODE: tl.constexpr,
+    POSITIONS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """An axis is `(size, padding before, 1 if it is doubled)`; `frames` ends with the history's."""
+    target, present = _locate(grid, POSITIONS)
+    row, column, inside, readable = target[2], target[3], present, present
+    if rows is not None:
+        row, inside_rows = source_index(row, rows, SPACE_MODE)
+        column, inside_columns = source_index(column, columns, SPACE_MODE)
+        row, column = row >> rows[2], column >> columns[2]
+        inside = present & inside_rows & inside_columns
+        if SPACE_MODE == "constant":
+            readable = inside
+    frame, inside_frames = source_index(target[1], frames, TIME_MODE)
+
+    if TIME_MODE == "constant" and not inside_frames:
+        earlier = (target[0], frame + frames[3], row, column)
+        remembered = readable & (frame < 0) & (frame + frames[3] >= 0)
+        for start in tl.range(0, channels, CHANNELS):
+            span = channel_span(start, channels, CHANNELS)
+            if history is None:
+                filling = tl.full((POSITIONS, CHANNELS), 0, out[0].dtype.element_ty)
+            else:
+                filling = load_map(history, earlier, remembered, span)
+            store_map(out, target, present, span, filling)
+    else:
+        place = (
+            target[0],
+            (frame + frames[2]) >> frames[2],
+            row,
+            column,
+        )  # The first stays single.
+        divisor = None
+        if NORM is not None and NORM.kind != "group":
+            squares = squares_over_channels(
+                x, bias, residual, residual_bias, place, readable, channels, NORM
+            )
+            divisor = length(squares, numbers, x[0].dtype.element_ty, NORM)
+            tl.debug_barrier()  # The sum may overwrite what other threads have just read.
+        for start in tl.range(0, channels, CHANNELS):
+            span = channel_span(start, channels, CHANNELS)
+            y = summed(x, bias, residual, residual_bias, place, readable, span)
+            if sum_out is not None:
+                store_map(sum_out, place, inside & inside_frames, span, y)
+            if NORM is not None:
+                y = normalised(y, divisor, weight, shift, place, span, numbers, NORM)
+            if ACTIVATION == "byte":
+                y = _byte(y)
+            elif ACTIVATION != "":
+                y = activate(y, ACTIVATION, None).to(y.dtype)
+            if rows is not None and SPACE_MODE == "constant":
+                y = tl.where(inside[:, None], y, 0)
+            store_map(out, target, present, span, y)
+
+
+@triton.jit
+def squares_kernel(
+    x: tl.tuple,
+    out: tl.tuple,
+    grid: tl.tuple,
+    channels: tl.tensor,
+    NORM: tl.constexpr,
+    POSITIONS: tl.constexpr,
+) -> None:
+    """Shows the self-check each position's sum of squares."""
+    place, present = _locate(grid, POSITIONS)
+    squares = squares_over_channels(x, None, None, None, place, present, channels, NORM)
+    store_map(out, place, present, channel_span(tl.full((), 0, tl.int32), 1, 1), squares[:, None])

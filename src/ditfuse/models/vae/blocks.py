@@ -1,0 +1,25 @@
+"""What the VAEs' architectures share."""
+
+from typing import Any
+
+from ditfuse.models.vae.layers import through_each
+from ditfuse.models.vae.maps import NORM, Map
+from ditfuse.ops.channel import axes
+from ditfuse.patching.recipe import Declined
+
+ENTRIES = ("encode", "decode")
+
+
+def two_convolutions(block: Any, x: Map) -> None:
+    """The main branch of a resnet block."""
+    through_each(x, block.norm1, block.nonlinearity, block.conv1)
+    through_each(x, block.norm2, block.nonlinearity, block.dropout, block.conv2)
+
+
+def position_norm(x: Map, **fields: Any) -> Declined | None:
+    """A norm over each position's channels, in the order that stock's layout gives it."""
+    order = axes.axes_of(x.layout.strides)
+    if not (axes.is_dense(*x.layout, order) and x.is_aligned):
+        return Declined("PyTorch adds up sliced or misaligned memory in another order")
+    x.stage(NORM, norm_axes=order, **fields)
+    return None

@@ -1,0 +1,85 @@
+"""The encoder and decoder of AutoencoderKL, which FLUX.2's VAE and others share.
+
+A group norm reads stock's layout, so the blocks between the resnets are left to stock's code.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKL
+from diffusers.models import downsampling, resnet, upsampling
+from diffusers.models.autoencoders import vae as stock
+from torch import Tensor
+
+from ditfuse.models.vae.blocks import ENTRIES, two_convolutions
+from ditfuse.models.vae.layers import layer, pad, through, through_each
+from ditfuse.models.vae.maps import UPSAMPLE, Map
+from ditfuse.patching.recipe import Declined
+from ditfuse.patching.search import Family
+
+_VARIANT = Declined("it is a variant that VAEs do not use")
+
+
+@layer(stock, "Encoder", reviewed="fbf6a7a0")
+def encoder(module: Any, x: Map) -> None:
+    through_each(x, module.conv_in, *module.down_blocks, module.mid_block)
+    through_each(x, module.conv_norm_out, module.conv_act, module.conv_out)
+
+
+@layer(stock, "Decoder", reviewed="1c0a6dd5")
+def decoder(module: Any, x: Map, latent_embeds: Tensor | None = None) -> Declined | None:
+    if latent_embeds is not None:
+        return Declined("its norms are conditioned")
+    through(module.conv_in, x)
+    for block in (module.mid_block, *module.up_blocks):
+        through(block, x, None)
+    through_each(x, module.conv_norm_out, module.conv_act, module.conv_out)
+    return None
+
+
+@layer(resnet, "ResnetBlock2D", reviewed="6e8f3894")
+def resnet_block(block: Any, x: Map, temb: Tensor | None) -> Declined | None:
+    extras = (temb, block.time_emb_proj, block.upsample, block.downsample)
+    plain = block.output_scale_factor == 1 and block.time_embedding_norm != "scale_shift"
+    if not plain or any(extra is not None for extra in extras):
+        return _VARIANT
+    skip = x.branch()
+    two_convolutions(block, x)
+    if block.conv_shortcut is not None:
+        if block.training:
+            skip.follow(Tensor.contiguous)
+        through(block.conv_shortcut, skip)
+    x.add(skip, commuted=True)
+    x.follow(torch.div, 1.0)
+    return None
+
+
+def _doubled(x: Tensor) -> Tensor:
+    return F.interpolate(x, scale_factor=2.0, mode="nearest")
+
+
+@layer(upsampling, "Upsample2D", reviewed="b1396329 c626faf8")
+def upsample(module: Any, x: Map, output_size: Any = None) -> Declined | None:
+    plain = module.interpolate and module.use_conv and not module.use_conv_transpose
+    if not plain or module.norm is not None or output_size is not None or len(x.shape) != 4:
+        return _VARIANT
+    if x.shape[0] >= 64 or 2 * torch.Size(x.shape).numel() > 2**31:
+        x.follow(Tensor.contiguous)
+    x.stage(UPSAMPLE, doubles_space=True)
+    x.follow(_doubled)
+    through(module.conv if module.name == "conv" else module.Conv2d_0, x)
+    return None
+
+
+@layer(downsampling, "Downsample2D", reviewed="44487641")
+def downsample(module: Any, x: Map) -> Declined | None:
+    if module.norm is not None or not module.use_conv:
+        return _VARIANT
+    if module.padding == 0:
+        pad(x, (0, 1, 0, 1))
+    through(module.conv, x)
+    return None
+
+
+FAMILY = Family(AutoencoderKL, [encoder, decoder], [resnet_block, upsample, downsample], ENTRIES)

@@ -1,0 +1,191 @@
+"""Takes a `Map` through a module: by restating it if nothing can tell, and otherwise by calling it.
+
+A restatement has the signature of its class's forward, with a `Map` for the tensor. It changes that
+map in place, or returns `Declined` before it has done anything.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout, Identity and SiLU.
+from ditfuse.models.vae.convolution import Convolution
+from ditfuse.models.vae.layouts import MINIATURE_SIZE
+from ditfuse.models.vae.maps import ACTIVATE, NORM, Map
+from ditfuse.ops.channel import axes
+from ditfuse.ops.channel.call import PAD_MODES
+from ditfuse.patching.recipe import Declined, Recipe, note, note_called
+from ditfuse.patching.skipping import Reviewed, may_skip
+
+Restatement = Callable[..., Declined | None]
+
+UNKNOWN_PARAMETERS = Declined("its parameters are not of a kind that the recipe knows")
+
+_RESTATED: dict[type, Restatement] = {}
+
+
+def through(module: nn.Module, x: Map, /, *args: Any, **kwargs: Any) -> None:
+    """`x = module(x, *args, **kwargs)`."""
+    restated, declined = _RESTATED.get(type(module)), None
+    if restated and x.suits_kernels and may_skip(module, type(module)):
+        declined = restated(module, x, *args, **kwargs)
+        if declined is None:
+            return
+    if restated and type(module).__module__.startswith(
+        "torch."
+    ):  # Other classes report themselves.
+        if declined:
+            note(f"{type(module).__name__}: {declined.reason}")
+        else:
+            note_called(module)
+    x.reset(module(x.tensor(), *args, **kwargs))
+
+
+def through_each(x: Map, *modules: nn.Module | None) -> None:
+    for module in modules:
+        if module is not None:
+            through(module, x)
+
+
+def layer(
+    source: ModuleType, class_name: str, *, reviewed: str, restates: Sequence[str] = ()
+) -> Callable[[Restatement], Recipe]:
+    """Like `Recipe`, for a restatement. Its recipe serves wherever the module is called."""
+
+    def register(restated: Restatement) -> Recipe:
+        @functools.wraps(restated, assigned=())
+        def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | Declined:
+            if not (args and isinstance(args[0], Tensor)):
+                return Declined("its input is not its first argument")
+            if torch.compiler.is_compiling() or _is_watched():
+                return Declined("it is being traced")
+            x = Map(args[0])
+            if not x.suits_kernels:
+                return Declined("its input is not a feature map of a dtype that the kernels know")
+            return restated(module, x, *args[1:], **kwargs) or x.tensor()
+
+        recipe = Recipe(source, class_name, reviewed=reviewed, restates=restates)(fused)
+        _RESTATED[recipe.stock_class] = restated
+        return recipe
+
+    return register
+
+
+def _is_watched() -> bool:
+    """A tracer or a dispatch mode would see the experiments on layouts as part of the model."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
+def pad(x: Map, padding: Sequence[int], mode: str = "constant") -> None:
+    """`F.pad`."""
+    if can_pad(padding, mode):
+        x.follow(F.pad, tuple(padding), mode)
+        x.pad(tuple(padding), mode)
+    else:
+        x.reset(F.pad(x.tensor(), padding, mode))
+
+
+def can_pad(padding: Sequence[int], mode: str) -> bool:
+    return mode in PAD_MODES and all(0 <= amount < MINIATURE_SIZE for amount in padding)
+
+
+def fits(conv: Any, x: Map) -> bool:
+    """Whether `convolve` may do that module's convolution of x."""
+    weight = conv.weight
+    return (
+        (conv.groups, weight.shape[1], weight.data_ptr() % 16) == (1, x.shape[1], 0)
+        if x.takes(weight, conv.bias)
+        else False
+    )
+
+
+def convolve(conv: Any, x: Map) -> None:
+    """What torch's forward of a convolution does."""
+    padding = conv.padding
+    if conv.padding_mode != "zeros":
+        pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode)
+        padding = (0,) * len(conv.stride)
+    options = (o if isinstance(o, str) else tuple(o) for o in (conv.stride, padding, conv.dilation))
+    x.convolve(Convolution(conv.weight, conv.bias, *options))  # type: ignore[arg-type]
+
+
+def silu(x: Map) -> None:
+    x.stage(ACTIVATE, activation="silu")
+    x.follow(F.silu)
+
+
+def group_norm(module: Any, x: Map, order: axes.Axes, per_frame: bool = False) -> None:
+    """`order` is the layout in which stock's norm reads x."""
+    x.settle(order)
+    parameters = {"weight": module.weight, "shift": module.bias, "eps": float(module.eps)}
+    x.stage(
+        NORM,
+        norm="group",
+        norm_axes=order,
+        groups=module.num_groups,
+        per_frame=per_frame,
+        **parameters,
+    )
+
+
+def suits_group_norm(module: Any, x: Map, per_frame: bool = False) -> bool:
+    several = x.shape[1] > 1 and max(x.shape[2 + per_frame :]) > 1
+    return several and x.shape[1] == module.num_channels and x.takes(module.weight, module.bias)
+
+
+def _group_norm(module: Any, x: Map) -> Declined | None:
+    if not suits_group_norm(module, x):
+        return UNKNOWN_PARAMETERS
+    x.follow(F.group_norm, 1)  # PyTorch reads a map in the layout that it gives the result.
+    last = x.layout.strides[1] == 1
+    group_norm(module, x, (axes.channels_last if last else axes.planar)(len(x.shape)))
+    return None
+
+
+def _convolution(conv: Any, x: Map) -> Declined | None:
+    if not fits(conv, x) or conv.weight.dim() != len(x.shape):
+        return UNKNOWN_PARAMETERS
+    convolve(conv, x)
+    return None
+
+
+def _silu(module: Any, x: Map) -> Declined | None:
+    if module.inplace:
+        return Declined("it works in place")
+    silu(x)
+    return None
+
+
+def _dropout(module: Any, x: Map) -> Declined | None:
+    return Declined("it is training") if module.training and module.p else None
+
+
+def _zero_pad(module: Any, x: Map) -> Declined | None:
+    if module.value != 0:
+        return UNKNOWN_PARAMETERS
+    pad(x, module.padding)
+    return None
+
+
+Reviewed(nn, "Conv2d", restates=["Conv2d._conv_forward"], reviewed="ba96ede1")
+Reviewed(nn, "Conv3d", restates=["Conv3d._conv_forward"], reviewed="fbf589e1")
+Reviewed(nn, "GroupNorm", reviewed="3ae68c77")
+Reviewed(nn, "Sequential", reviewed="49bc3356")
+Reviewed(nn, "ZeroPad2d", reviewed="aa6ab1f0")
+_RESTATED.update(
+    {
+        nn.Conv2d: _convolution,
+        nn.Conv3d: _convolution,
+        nn.Dropout: _dropout,
+        nn.GroupNorm: _group_norm,
+        nn.Identity: lambda module, x: None,
+        nn.Sequential: lambda module, x: through_each(x, *module),
+        nn.SiLU: _silu,
+        nn.ZeroPad2d: _zero_pad,
+    }
+)

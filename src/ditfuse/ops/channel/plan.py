@@ -1,0 +1,140 @@
+"""Plans the launches of the channel template."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ditfuse.ops import checks
+from ditfuse.ops.channel import axes, geometry, groups
+from ditfuse.ops.channel.position_norms import ChannelNorm, plan_position_norm
+from ditfuse.ops.reduction import mean_factor
+from ditfuse.runtime.call import Plan, Shape, tensors_of
+from ditfuse.runtime.launch import Integer, Launch, Launches, Operand, Pointer, vectored
+from ditfuse.runtime.trial import congruent
+
+if TYPE_CHECKING:
+    from ditfuse.ops.channel.call import ChannelCall
+
+
+def plan_channels(call: "ChannelCall", outs: Sequence[Tensor]) -> Plan | str:
+    x = call.x
+    if reason := checks.dtype_reason(call):
+        return reason
+    if x.dim() > 5:
+        return "the kernels take maps of at most three axes of positions"
+    if call.norm == "group":
+        return _plan_group_norm(call, outs)
+    if not call.norm:
+        return Plan(_launch(call, outs, None), elementwise=True, resizings=_resizings)
+    stage, doubt = plan_position_norm(call.norm, x.shape, call.read_axes, x.dtype)
+    return Plan(_launch(call, outs, stage) if stage else None, (doubt,), resizings=_resizings)
+
+
+def _plan_group_norm(call: "ChannelCall", outs: Sequence[Tensor]) -> Plan | str:
+    x, layout = call.x, call.read_axes
+    samples, channels = x.shape[0] * (x.shape[2] if call.per_frame else 1), x.shape[1]
+    size = x.numel() // (samples * call.groups)
+    if channels == 1 or x.numel() == samples * channels:
+        return "PyTorch has other formulas for a single channel or position"
+    if size >= 2**33 or samples * call.groups >= 2**21:
+        return "the groups are too large or too many for the kernels"
+    pending = call.keeps_sum or any(term is not None for term in call[1:4])
+    if pending or not axes.is_dense(x.shape, x.stride(), layout):
+        return Plan(None)
+
+    last = layout[-1] == 1
+    centred = call.weight is None and call.shift is None and not last
+    statistics = groups.plan_statistics(
+        x, call.weight, call.shift, samples, call.groups, call.eps, last, centred
+    )
+    frame = channels if call.per_frame else 0
+    strides = (vectored(samples // len(x) * channels, 4), vectored(frame, 4), 0, 0, 1, 0)
+    coefficients: Operand = (Pointer(torch.float32, True), strides)
+    apply = _launch(call, outs, ChannelNorm("group", centred=centred), coefficients)
+    after = 1 + (call.weight is not None) + (call.shift is not None)
+    places = (
+        0,
+        groups.SCALES,
+        groups.SHIFTS,
+        *range(after, after + 1 + (call.history is not None)),
+    )
+    return Plan(
+        Launches([*statistics.steps, (apply, places)], statistics.scratch),
+        (groups.statistics_probe(channels // call.groups, size, last),),
+        resizings=_resizings,
+    )
+
+
+def _launch(
+    call: "ChannelCall",
+    outs: Sequence[Tensor],
+    norm: ChannelNorm | None,
+    coefficients: Operand | None = None,
+) -> Launch:
+    from ditfuse.kernels.channel import channel_kernel
+
+    x, out, (left, _, top, _, front, back) = call.x, outs[-1], call.pads
+    _, channels, frames, height, width = geometry.five(x.shape, 1)
+    sum_out = outs[0] if call.keeps_sum else None
+    maps = [t for t in (x, call.residual, call.history, sum_out, out) if t is not None]
+    flat = not (any(call.pads[:4]) or call.doubles_space) and all(map(geometry.has_even_rows, maps))
+
+    def as_map(tensor: Tensor | None) -> Operand | None:
+        return None if tensor is None else geometry.map_operand(tensor, flat)
+
+    def as_parameter(tensor: Tensor | None) -> Operand | None:
+        return None if tensor is None else geometry.parameter_operand(tensor)
+
+    operands = [
+        *(as_map(x), as_parameter(call.bias)),
+        *(as_map(call.residual), as_parameter(call.residual_bias)),
+        *(coefficients or as_parameter(parameter) for parameter in (call.weight, call.shift)),
+        *map(as_map, (call.history, sum_out, out)),
+    ]
+    tile = geometry.map_tile(channels, maps)
+    if norm and norm.sums > 2 * tile.channels:  # The partial sums must fit the registers too.
+        tile = tile._replace(positions=max(tile.positions * 2 * tile.channels // norm.sums, 32))
+    programs, grid = geometry.grid(out.shape, tile, flat)
+    space, time = int(call.doubles_space), int(call.doubles_time)
+    remembered = 0 if call.history is None else call.history.shape[2]
+    factor = mean_factor(x.numel() // channels, channels) if call.norm == "rms" else call.factor
+    arguments = (
+        grid,
+        _integers((frames << time) - time, front, time, remembered),
+        None if flat else _integers(height << space, top, space),
+        None if flat else _integers(width << space, left, space),
+        vectored(channels, 8, 32),
+        (call.eps, factor),
+        norm,
+        call.activation,
+        call.time_mode if front or back else "replicate",  # Without padding, this has no branch.
+        call.space_mode if any(call.pads[:4]) else "replicate",
+        *tile,
+    )
+    return Launch(channel_kernel, programs, geometry.WARPS, operands, arguments)
+
+
+def _integers(*values: int) -> tuple[Integer, ...]:
+    return tuple(Integer(value, 32) for value in values)
+
+
+def _resizings(call: "ChannelCall", elements: int) -> Iterator[list[Shape | None]]:
+    """Fewer rows and columns, and at first fewer samples and frames too."""
+    rank = call.x.dim()
+    for most in (2, math.inf):
+        batch, channels, frames, height, width = geometry.five(call.x.shape, 1)
+        batch, frames = int(min(batch, most)), int(min(frames, most))
+        positions = elements / (batch * channels * frames)
+        width = min(width, congruent(width, positions / min(height, 16)))
+        height = min(height, congruent(height, positions / width))
+        batch = min(len(call.x), max(batch, elements // (channels * frames * height * width)))
+        shape = [batch, channels, *(frames, height, width)[5 - rank :]]
+        shapes = [
+            None if t is None else t.shape if t.dim() == 1 else shape for t in tensors_of(call)
+        ]
+        if call.history is not None:
+            shapes[-1] = [batch, channels, call.history.shape[2], height, width]
+        yield shapes  # type: ignore[misc]

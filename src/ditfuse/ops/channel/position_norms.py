@@ -1,0 +1,101 @@
+"""Plans a norm over each position's channels: PyTorch's order of addition, and its self-check."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ditfuse.ops.channel import axes, geometry
+from ditfuse.ops.channel.axes import Axes
+from ditfuse.ops.reduction import MeanTree, mean_tree, reduction_block
+from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime.call import Probe
+from ditfuse.runtime.launch import TILE_ELEMENTS, Launch, ceil_div, vectored
+
+_MOST_SUMS = 256
+_PROBE_POSITIONS = 512
+
+
+@dataclass(frozen=True)
+class ChannelNorm:
+    """The compile-time description of a norm of the channel template."""
+
+    kind: str
+    tree: MeanTree | None = None
+    sums: int = 0
+    """The partial sums that the tree's threads keep between them."""
+    centred: bool = False
+    """A group norm computes (x - mean)·scale, rather than a·x + b."""
+
+
+def channel_tree(shape: Sequence[int], layout: Axes, itemsize: int) -> MeanTree | str:
+    """How PyTorch's threads share the channels of a dense map, or why that is not known."""
+    strides, channels = axes.dense_strides(shape, layout), shape[1]
+    others = [axis for axis in reversed(range(len(shape))) if axis != 1 and shape[axis] > 1]
+    positions = math.prod(shape) // channels
+    if positions * channels * itemsize > 2**31:
+        return "PyTorch splits a reduction of more than 2 GiB"
+    if not others or strides[1] < strides[others[0]]:
+        tree = mean_tree(positions, channels, 16 // itemsize if strides[1] == 1 else 1)
+        if channels % tree.vector:
+            return "PyTorch reads these channels from misaligned memory"
+    else:
+        run = 1
+        while others and strides[others[0]] == run:
+            run *= shape[others.pop(0)]
+        vector = math.gcd(4, run, strides[1], *(strides[axis] for axis in others))
+        lanes = reduction_block(positions // vector, channels, 512 // vector)[1]
+        lanes = lanes if channels >= min(16 * lanes, 256) else 1
+        tree = MeanTree(lanes, 1, lanes)
+    if tree.lanes > 1 and ceil_div(channels, tree.lanes) >= 256:
+        return f"PyTorch's order for {channels} channels depends on the size of the GPU"
+    return tree
+
+
+def plan_position_norm(
+    kind: str, shape: Sequence[int], layout: Axes, dtype: torch.dtype
+) -> tuple[ChannelNorm | None, Probe | str]:
+    """The stage, and what must hold for it to be exact. A "unit" norm adds up fp32 values."""
+    tree = channel_tree(shape, layout, 4 if kind == "unit" else dtype.itemsize)
+    if isinstance(tree, str):
+        return None, f"{tree}, so it does the norm"
+    stage = ChannelNorm(kind, tree, tree.lanes * max(tree.vector, 4))
+    if stage.sums > _MOST_SUMS:
+        return None, "a map of so few positions is left to PyTorch's norm"
+    itemsize, positions = 4 if kind == "unit" else dtype.itemsize, _PROBE_POSITIONS
+    samples: list[tuple[Axes, Axes]] = [
+        ((1, shape[1], positions + n), (0, 1, 2)) for n in (0, 2, 1)
+    ]
+    samples += [((1, shape[1], positions), (0, 2, 1)), (tuple(shape), layout)]
+    sample = next(sample for sample in samples if channel_tree(*sample, itemsize) == tree)
+    name = f"norm over {shape[1]} channels"
+    return stage, Probe(name, has_pytorch_squares, (stage, dtype, *sample))
+
+
+def kernel_squares(x: torch.Tensor, stage: ChannelNorm) -> torch.Tensor:
+    from ditfuse.kernels.channel import squares_kernel
+
+    out = x.new_empty((x.shape[0], 1, *x.shape[2:]), dtype=torch.float32)
+    tile = geometry.MapTile(max(TILE_ELEMENTS // stage.sums, 32), stage.sums)
+    programs, grid = geometry.grid(x.shape, tile, flat=False)
+    operands = [geometry.map_operand(tensor, flat=False) for tensor in (x, out)]
+    arguments = (grid, vectored(x.shape[1], 8, 32), stage, tile.positions)
+    launch = Launch(squares_kernel, programs, geometry.WARPS, operands, arguments)
+    choice.bind(launch, x.device)([x.data_ptr(), out.data_ptr()])
+    return out
+
+
+def has_pytorch_squares(
+    device: torch.device, stage: ChannelNorm, dtype: torch.dtype, shape: Axes, layout: Axes
+) -> bool:
+    """Compares fp32 statistics, because rounding them would hide nearly every difference."""
+    x = selfcheck.sample(shape[0], math.prod(shape[1:]), dtype, device).view(shape)
+    squares = kernel_squares(axes.arranged(x, axes.channels_last(x.dim())), stage).cpu()
+    x = axes.arranged(x, layout)
+    if stage.kind == "unit":
+        length = torch.linalg.vector_norm(x.float(), dim=1, keepdim=True)
+        return selfcheck.same_bits(squares.double().sqrt().float(), length)
+    factor = torch.tensor([squares.numel(), x.numel()], device="cpu").float()
+    mean = torch.mean(x**2, dim=1, keepdim=True, dtype=torch.float32)
+    return selfcheck.same_bits(squares * (factor[0] / factor[1]), mean)

@@ -1,0 +1,98 @@
+"""What every text encoder must do. Each architecture's test file has subclasses."""
+
+import copy
+import pickle
+
+import accelerate
+import pytest
+import torch
+from diffusers.hooks import apply_group_offloading
+
+from ditfuse.patching.patcher import patch, report, unpatch
+from tests.models.rig import on_kernels, tensors_of
+from tests.support.bits import assert_same_bits
+from tests.support.tensors import real_strides
+
+
+def assert_same(stock, twin, **inputs):
+    """Every hidden state, and the logits if there are any."""
+    before = report(twin).fused
+    with on_kernels():
+        due, got = (tensors_of(dict(m(**inputs, output_hidden_states=True))) for m in (stock, twin))
+    assert len(due) > 3
+    assert_same_bits(got, due)
+    assert list(map(real_strides, got)) == list(map(real_strides, due))
+    assert report(twin).fused > before
+
+
+class Contract:
+    family = None
+    sample = None
+
+    def pair(self, device, dtype=torch.bfloat16, feature=lambda model: None):
+        stock = self.sample.small().model(dtype, device)
+        twin = patch(copy.deepcopy(stock))
+        feature(stock), feature(twin)
+        return stock, twin
+
+    def test_recipes_know_the_installed_code(self):
+        assert [recipe.stock_class for recipe in self.family.recipes if recipe.outdated()] == []
+
+    def test_same_bits_and_no_fallback(self, device, dtype):
+        stock, twin = self.pair(device, dtype)
+        assert_same(stock, twin, **self.sample.inputs(9, device, batch=2))
+        assert_same(stock, twin, **self.sample.inputs(1, device))
+        assert report(twin).reasons == {}
+
+    def test_attention_weights(self, device):
+        pair = self.pair(device, feature=lambda model: model.set_attn_implementation("eager"))
+        assert_same(*pair, **self.sample.inputs(5, device), output_attentions=True)
+
+    @pytest.mark.parametrize("kind", ["sequential", "leaf_level"])
+    def test_offloading(self, device, kind):
+        def offload(model):
+            if kind == "sequential":
+                accelerate.cpu_offload(model.cpu(), device)
+            else:
+                apply_group_offloading(model.cpu(), device, offload_type=kind)
+
+        assert_same(*self.pair(device, feature=offload), **self.sample.inputs(5, device))
+
+    @pytest.mark.parametrize("part", [0, 1])
+    def test_hooks_see_and_change_the_same(self, device, part):
+        def hook_every_other(model):
+            model.seen = []
+
+            def hook(module, arguments, output):
+                if isinstance(output, torch.Tensor):
+                    model.seen.append(output.clone())
+                    return output * 0.75
+
+            for module in list(model.modules())[part::2]:
+                module.register_forward_hook(hook)
+
+        stock, twin = self.pair(device, feature=hook_every_other)
+        assert_same(stock, twin, **self.sample.inputs(5, device))
+        assert_same_bits(twin.seen, stock.seen)
+
+    def test_a_pickle_works_and_unpatch_leaves_nothing(self, device):
+        stock, twin = self.pair(device)
+        twin = pickle.loads(pickle.dumps(twin))
+        assert_same(stock, twin, **self.sample.inputs(5, device))
+        names = [[sorted(vars(m)) for m in model.modules()] for model in (unpatch(twin), stock)]
+        assert names[0] == names[1]
+
+    @pytest.mark.gpu
+    def test_published_width_with_few_kernels_for_all_lengths(self):
+        """PyTorch's order for a mean changes at 2, 4, 8 and 16 rows, and so does the kernel."""
+        from ditfuse.runtime.compiler import loaded_kernel
+
+        stock = self.sample.shallow(2).model(torch.bfloat16, "cuda")
+        twin = patch(copy.deepcopy(stock))
+        for tokens in (1, 2, 4, 8, 512):
+            assert_same(stock, twin, **self.sample.inputs(tokens, "cuda"))
+        compiled = loaded_kernel.cache_info().misses
+        for tokens in (*range(1, 20), 77):
+            assert_same(stock, twin, **self.sample.inputs(tokens, "cuda"))
+        assert loaded_kernel.cache_info().misses == compiled
+        assert report(twin).reasons == {}

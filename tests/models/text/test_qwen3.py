@@ -1,0 +1,47 @@
+import copy
+
+import torch
+import transformers
+
+from ditfuse.models.text import qwen3, qwen3_vl
+from ditfuse.patching.patcher import patch, report
+from ditfuse.samples.text_encoders import TEXT_ENCODERS
+from ditfuse.samples.weights import seeded
+from tests.models.rig import on_kernels
+from tests.models.text.contract import Contract, assert_same
+from tests.support.bits import assert_same_bits
+
+
+class TestQwen3(Contract):
+    family, sample = qwen3.FAMILY, TEXT_ENCODERS["qwen3"]
+
+    def test_generation_with_a_cache(self, device):
+        stock, twin = self.pair(device)
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        ids = self.sample.inputs(5, device)["input_ids"]
+        with on_kernels():
+            got, due = (m.generate(ids, do_sample=False, **options).logits for m in (twin, stock))
+        assert_same_bits(got, due)
+        assert report(twin).fused > 0 == report(twin).fallback
+
+
+class TestQwen3VL(Contract):
+    family, sample = qwen3_vl.FAMILY, TEXT_ENCODERS["qwen3-vl"]
+
+    def test_inside_the_model_that_sees_pictures(self, device):
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        vision |= {"out_hidden_size": 64, "patch_size": 2, "deepstack_visual_indexes": [0]}
+        config = transformers.Qwen3VLConfig(
+            text_config=self.sample.small().config, vision_config=vision, image_token_id=259
+        )
+        cls = transformers.Qwen3VLForConditionalGeneration
+        stock = seeded(lambda: cls(config), torch.bfloat16, device)
+        twin = patch(copy.deepcopy(stock))
+        ids = torch.tensor([[1, 259, 259, 2, 3]], device=device)
+        picture = {
+            "pixel_values": torch.randn(8, 24, device=device),
+            "image_grid_thw": torch.tensor([[1, 2, 4]], device=device),
+            "mm_token_type_ids": (ids == 259).int(),
+        }
+        assert_same(stock, twin, input_ids=ids, **picture)
+        assert report(twin).reasons == {}

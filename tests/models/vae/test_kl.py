@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from ditfuse.models.vae import convolution
+from ditfuse.models.vae.kl import FAMILY
+from ditfuse.samples.autoencoders import AUTOENCODERS
+from tests.models.vae.contract import BriefContract, Contract, channels_last
+from tests.support import cuda_order
+
+
+class TestFlux2(Contract):
+    family, sample = FAMILY, AUTOENCODERS["flux2"]
+
+    def enable_small_tiles(self, vae):
+        vae.enable_tiling()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = 8, 4
+
+    def test_each_order_of_the_group_norm(self, device, release):
+        self.pair(device).assert_all_fused("decode", layout=channels_last)
+
+    @pytest.mark.skipif(torch.cuda.is_available(), reason="changes the model of a convolution")
+    def test_a_convolution_whose_bits_depend_on_the_layout_gets_stocks(self, monkeypatch):
+        usual = cuda_order.MODELS[torch.conv2d]
+
+        def by_layout(x, weight, *rest):
+            return usual(x, weight, *rest) * (1 if x.is_contiguous() else 1.01)
+
+        monkeypatch.setitem(cuda_order.MODELS, torch.conv2d, by_layout)
+        convolution._experiment.cache_clear()
+        self.pair("cpu").assert_same("decode")
+        convolution._experiment.cache_clear()
+
+
+class TestKL(BriefContract):
+    family, sample = FAMILY, AUTOENCODERS["kl"]

@@ -1,0 +1,16 @@
+import pytest
+
+pytest.importorskip("diffusers", minversion="0.43")
+
+from ditfuse.models.vae.minimax_h3_image import FAMILY
+from ditfuse.samples.autoencoders import AUTOENCODERS
+from tests.models.vae.contract import BriefContract
+
+
+class TestMiniMaxH3Image(BriefContract):
+    family, sample = FAMILY, AUTOENCODERS["minimax-h3-image"]
+
+    def test_tiled(self, device):
+        self.pair(device, feature=lambda vae: vae.enable_tiling(8, 12, 4, 4)).assert_all_fused(
+            "decode"
+        )
