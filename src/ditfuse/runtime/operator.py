@@ -94,6 +94,11 @@ class Operator:
 
         if route.writes_only_outs:  # Their addresses are in the list already.
             results: list[Any] = list(outs)
+        elif not route.neighbours:  # No output was given.
+            results = []
+            for allocate in route.allocators:
+                results.append(result := allocate())
+                addresses.append(_address(result))
         else:
             results = []
             del addresses[route.inputs :]

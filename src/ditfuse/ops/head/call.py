@@ -105,7 +105,6 @@ def head_fields(
     q: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
-    *,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     rope: Rope | None = None,

@@ -38,5 +38,6 @@ def qk_norm_rope(
     """
     if k is None:
         raise TypeError("k is None; expected a tensor")
-    q, k = QK_NORM_ROPE(head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), out_pair(out))
+    outs = (None, None) if out is None else out_pair(out)
+    q, k = QK_NORM_ROPE(head_fields(q, k, None, q_norm, k_norm, rope), outs)
     return q, k
