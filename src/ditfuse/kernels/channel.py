@@ -20,8 +20,9 @@ def _locate(grid: tl.tuple, POSITIONS: tl.constexpr) -> tl.tuple:
 
     `grid` is the tiles of a frame, the frames, a frame's positions, and its width if rows matter.
     """
-    frames, block = divide_index(tl.program_id(0), grid[0])
-    batch, frame = divide_index(frames, grid[1])
+    # Frames change fastest, so that those that are only copied run beside those that are computed.
+    blocks, frame = divide_index(tl.program_id(0), grid[1])
+    batch, block = divide_index(blocks, grid[0])
     position = block.to(grid[2].dtype) * POSITIONS + tl.arange(0, POSITIONS)
     if grid[3] is None:
         row, column = 0, position
@@ -92,10 +93,10 @@ def channel_kernel(
         )  # The first stays single.
         divisor = None
         if NORM is not None and NORM.kind != "group":
-            squares = squares_over_channels(
+            squares, least = squares_over_channels(
                 x, bias, residual, residual_bias, place, readable, channels, NORM
             )
-            divisor = length(squares, numbers, x[0].dtype.element_ty, NORM)
+            divisor = length(squares, least, numbers, x[0].dtype.element_ty, NORM)
             tl.debug_barrier()  # The sum may overwrite what other threads have just read.
         for start in tl.range(0, channels, CHANNELS):
             span = channel_span(start, channels, CHANNELS)
@@ -124,5 +125,5 @@ def squares_kernel(
 ) -> None:
     """Shows the self-check each position's sum of squares."""
     place, present = _locate(grid, POSITIONS)
-    squares = squares_over_channels(x, None, None, None, place, present, channels, NORM)
+    squares, _ = squares_over_channels(x, None, None, None, place, present, channels, NORM)
     store_map(out, place, present, channel_span(tl.full((), 0, tl.int32), 1, 1), squares[:, None])

@@ -7,13 +7,18 @@ merges them, and gives each channel the two coefficients of its result. CHAINS d
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from ditfuse.kernels.stages.addressing import divide_index
-from ditfuse.kernels.stages.arithmetic import add, divide, fma, rsqrt
+from ditfuse.kernels.stages.arithmetic import (
+    SMALL,
+    add,
+    divide,
+    fma,
+    magnitude,
+    quick_divide,
+    rsqrt,
+)
 from ditfuse.kernels.stages.reducers import cut, unpair
-
-TINY = tl.constexpr(2 * (32 << 23))  # The bits of 2⁻⁹⁵, doubled to drop the sign.
 
 
 @triton.jit
@@ -46,15 +51,6 @@ def _in_order(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _quotient(gap: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """gap / count, exact unless gap is tiny. Unlike a division, it has no branch in the chain."""
-    rough = libdevice.fast_dividef(tl.full(count.shape, 1.0, tl.float32), count)
-    reciprocal = fma(rough, fma(count * -1.0, rough, 1.0), rough)
-    quotient = gap * reciprocal
-    return fma(fma(count * -1.0, quotient, gap), reciprocal, quotient)
-
-
-@triton.jit
 def _whole_rounds(
     first: tl.tensor, lane: tl.tensor, rounds: tl.tensor, STEPS: tl.constexpr, CHAINS: tl.constexpr
 ) -> tl.tuple:
@@ -65,7 +61,7 @@ def _whole_rounds(
     ROUND: tl.constexpr = STEPS * CHAINS.threads
     mean = tl.full((lane.shape[0], 1), 0.0, tl.float32)
     squares, count = mean, tl.full((), 0.0, tl.float32)
-    least = tl.full(mean.shape, TINY, tl.uint32)
+    least = magnitude(mean)
     coming = tl.load(_pointers(first, lane, STEPS, CHAINS), rounds > 0)
     for done in tl.range(0, rounds):
         values = _in_order(coming)
@@ -74,11 +70,10 @@ def _whole_rounds(
         for element in tl.static_range(len(values)):
             count += 1.0
             gap = values[element] - mean
-            mean += _quotient(gap, count)
+            mean += quick_divide(gap, count)
             squares = tl.fma(gap, values[element] - mean, squares)
-            # Taking one away makes a zero the largest value.
-            least = tl.minimum(least, gap.to(tl.uint32, bitcast=True) * 2 - 1)
-    return mean, squares, tl.min(least) >= TINY
+            least = tl.minimum(least, magnitude(gap))
+    return mean, squares, tl.min(least) >= SMALL
 
 
 @triton.jit

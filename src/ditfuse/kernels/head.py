@@ -67,9 +67,11 @@ def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, ROPE: tl.constexpr) ->
     channel = tl.arange(0, x.shape[2])[None, None, :]
     is_first = channel // DISTANCE % 2 == 0
     partner = _partners(x, DISTANCE)
+    if ROPE.rounding == "cast":
+        cos, sin = cos.to(tl.float32).to(x.dtype), sin.to(tl.float32).to(x.dtype)
     # Triton's `-sin` is 0 - sin, which loses a zero's sign.
     sin = tl.where(is_first, sin * -1.0, sin)
-    if ROPE.rounding == "products":
+    if ROPE.rounding == "products" or ROPE.rounding == "cast":
         y = add(multiply(x, cos), multiply(partner, sin))
     else:
         x = x.to(tl.float32)

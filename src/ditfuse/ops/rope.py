@@ -8,7 +8,7 @@ from torch import Tensor
 from ditfuse.ops.checks import at_least_float32, check_choice, check_float, check_tensor
 
 _PAIRINGS = ("adjacent", "half")
-_ROUNDINGS = ("products", "addcmul", "complex")
+_ROUNDINGS = ("products", "cast", "addcmul", "complex")
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +22,7 @@ class Rope:
     `rounding` names the eager code whose bits are wanted:
 
     - `"products"`: each product is rounded to the promoted dtype, then the sum.
+    - `"cast"`: the same, after the tables are cast to the dtype of what they turn.
     - `"addcmul"`: in fp32, with the sine product added by `torch.addcmul`.
     - `"complex"`: in fp32, as a complex product. `from_complex` sets it.
     """
@@ -96,7 +97,9 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
     width = rotary_width(rope, x)
     a, b = _halves(x[..., :width], rope.pairing)
     cos, sin = table_axes(rope.cos), table_axes(rope.sin)
-    if rope.rounding != "products":
+    if rope.rounding == "cast":
+        cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    elif rope.rounding != "products":
         wide = torch.promote_types(at_least_float32(cos).dtype, x.dtype)
         a, b, cos, sin = (tensor.to(wide) for tensor in (a, b, cos, sin))
     cos_a, cos_b = _halves(cos, rope.pairing) if cos.shape[-1] == width else (cos, cos)

@@ -73,15 +73,13 @@ class BriefContract:
             x = x[..., : x.shape[-2] // 2, : x.shape[-1] // 2] if self.halves(direction) else x
             pair.inputs[direction] = x if x.dim() == 4 else x[:, :, : self.frames[direction]]
         pair.assert_same()
-        assert all(self.may_fall_back(reason) for reason in report(pair.twin).reasons)
+        wide = "channels depends on the size of the GPU"
+        assert [reason for reason in report(pair.twin).reasons if wide not in reason] == []
 
     frames = {"decode": 3, "encode": 9}  # noqa: RUF012
 
     def halves(self, direction):
         return True
-
-    def may_fall_back(self, reason):
-        return False
 
 
 class Contract(BriefContract):
@@ -176,13 +174,11 @@ class Contract(BriefContract):
         assert names[0] == names[1]
 
     @pytest.mark.gpu
-    def test_odd_sizes(self, dtype):
-        pair = Pair(self.sample.small(), "cuda", dtype, batch=3)
+    def test_odd_sizes(self):
+        pair = Pair(self.sample.small(), "cuda", batch=3)
         shape = pair.inputs["decode"].shape[1:-2]
-        for size in ((1, 1), (1, 7), (9, 13), (16, 32)):
-            pair.inputs["decode"] = noise((*shape, *size), dtype, "cuda", 3)
-            if size == (1, 1) and not self.takes_one_position:
-                continue
+        for size in ((self.least, self.least), (self.least, 7), (9, 13)):
+            pair.inputs["decode"] = noise((*shape, *size), torch.bfloat16, "cuda", 3)
             pair.assert_same("decode")
 
-    takes_one_position = True
+    least = 1

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from ditfuse.models.vae import convolution
+from ditfuse.models.vae import convolution, maps
 from ditfuse.models.vae.kl import FAMILY
+from ditfuse.patching.patcher import report
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from tests.models.vae.contract import BriefContract, Contract, channels_last
 from tests.support import cuda_order
@@ -17,6 +18,14 @@ class TestFlux2(Contract):
 
     def test_each_order_of_the_group_norm(self, device, release):
         self.pair(device).assert_all_fused("decode", layout=channels_last)
+
+    def test_large_weights_are_rearranged_by_a_kernel(self, device, monkeypatch):
+        pair = self.pair(device)
+        pair.assert_all_fused("decode")
+        usual = report(pair.twin).fused
+        monkeypatch.setattr(maps, "_LARGE_WEIGHT", 16 * 16 * 9)
+        pair.assert_all_fused("decode")
+        assert report(pair.twin).fused > 2 * usual
 
     @pytest.mark.skipif(torch.cuda.is_available(), reason="changes the model of a convolution")
     def test_a_convolution_whose_bits_depend_on_the_layout_gets_stocks(self, monkeypatch):

@@ -5,9 +5,7 @@ from tests.models.vae.contract import Contract
 
 class TestLTX2(Contract):
     family, sample = FAMILY, AUTOENCODERS["ltx2"]
+    least = 2  # It pads by reflection.
 
     def enable_small_tiles(self, vae):
         vae.enable_tiling(12, 8, None, 12, 8)
-
-    def may_fall_back(self, reason):
-        return "channels depends on the size of the GPU" in reason

@@ -9,6 +9,3 @@ class TestQwenImage(BriefContract):
 
 class TestQwenImage21(BriefContract):
     family, sample = qwen_image21.FAMILY, AUTOENCODERS["qwen-image-2.1"]
-
-    def may_fall_back(self, reason):
-        return "1152 channels depends on the size of the GPU" in reason

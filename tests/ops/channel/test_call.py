@@ -88,6 +88,15 @@ def test_wans_chain_matches_torch(device, dtype, order, channels):
     assert_agree(lambda: run(call), eager)
 
 
+@pytest.mark.parametrize("scale", [0.0, 1e-42, 1e-30, 1e-18, 1.0, 1e18, 1e30])
+@pytest.mark.parametrize("eps", [0.0, 1e-6])
+def test_the_division_is_exact_at_every_scale(device, scale, eps):
+    x = torch.randn(2, 32, 4, 32, device=device)
+    x[0] *= scale
+    x[1, ::3] *= scale
+    assert_agree(lambda: run(ChannelCall(x, norm="rms", eps=eps)))
+
+
 def test_doubling_is_nearest_upsampling_that_keeps_the_first_frame_single(device):
     x = maker(device, torch.float32)(1, 3, 3, 2, 5)
     call = ChannelCall(x, doubles_space=True, doubles_time=True)

@@ -112,7 +112,7 @@ def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
     batch, tokens, heads = (draw(st.integers(1, most)) for most in (2, 5, 9))
     size = draw(st.sampled_from([8, 24, 64, 72, 128]))
     width = draw(st.sampled_from([size, size // 2]))
-    rounding = draw(st.sampled_from(["products", "addcmul", "complex"]))
+    rounding = draw(st.sampled_from(["products", "cast", "addcmul", "complex"]))
     entries = width // 2 if rounding == "complex" else draw(st.sampled_from([width, width // 2]))
     axes = draw(st.sampled_from([(tokens,), (batch, tokens), (1, tokens, heads), (batch, 1, 1)]))
     tables = values((2, *axes, entries), draw(st.sampled_from([dtype, torch.float32])), device)

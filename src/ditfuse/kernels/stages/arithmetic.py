@@ -6,7 +6,10 @@ the GPU's packed instructions do the work. Kernels are compiled with multiply-ad
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.language.target_info import cuda_capability_geq
+
+SMALL = tl.constexpr(2 * (67 << 23))  # Just above the `magnitude` of 2⁻⁶⁰.
 
 # On Blackwell, the assembler of Triton 3.6 fuses a packed fp32 product into a packed sum, although
 # fusion is off. A sum that is written in assembly stays unpacked, and is left alone.
@@ -68,6 +71,24 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """IEEE division; `/` is approximate."""
     a, b = tl.broadcast(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
     return tl.div_rn(a, b)
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """An integer that grows with |x|, except that a zero gets the largest."""
+    return x.to(tl.float32).to(tl.uint32, bitcast=True) * 2 - 1
+
+
+@triton.jit
+def quick_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The steps of `divide` without its branch, and with one reciprocal for each b.
+
+    It is exact for b from 2⁻⁶⁰ to 2⁶⁰, if a's `magnitude` is SMALL or more and a / b is finite.
+    """
+    rough = libdevice.fast_dividef(tl.full(b.shape, 1.0, tl.float32), b)
+    reciprocal = fma(rough, fma(b * -1.0, rough, 1.0), rough)
+    quotient = a * reciprocal
+    return fma(fma(b, quotient, a * -1.0), reciprocal * -1.0, quotient)
 
 
 @triton.jit

@@ -6,7 +6,16 @@ NORM describes a norm and PyTorch's order for it. `numbers` is `(eps, factor)`.
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.stages.arithmetic import add, divide, fma, plus, times
+from ditfuse.kernels.stages.arithmetic import (
+    SMALL,
+    add,
+    divide,
+    fma,
+    magnitude,
+    plus,
+    quick_divide,
+    times,
+)
 from ditfuse.kernels.stages.maps import channel_span, load_map, load_parameter
 from ditfuse.kernels.stages.reducers import fold, unpair
 
@@ -65,13 +74,18 @@ def squares_over_channels(
     present: tl.tensor,
     channels: tl.tensor,
     NORM: tl.constexpr,
-) -> tl.tensor:
-    """Each position's sum of squares. A column of `sums` is a partial sum of a PyTorch thread."""
+) -> tl.tuple:
+    """Each position's sum of squares, and the least `magnitude` of its elements.
+
+    A column of `sums` is a partial sum of a PyTorch thread.
+    """
     SUMS: tl.constexpr = NORM.sums
     sums = tl.full((present.shape[0], SUMS), 0.0, tl.float32)
+    least = magnitude(sums)
     for start in tl.range(0, channels, SUMS, loop_unroll_factor=2):
         span = channel_span(start, channels, SUMS)
         values = summed(x, bias, residual, residual_bias, place, present, span)
+        least = tl.minimum(least, magnitude(values))
         if NORM.kind == "unit":
             sums = fma(values, values, sums)
         else:
@@ -80,26 +94,28 @@ def squares_over_channels(
         lanes = _in_turn(_dealt(sums, 4, NORM.tree.lanes))
     else:
         lanes = _in_turn(_dealt(sums, NORM.tree.vector, 1))
-    return tl.reshape(fold(lanes, NORM.tree.group), present.shape[0])
+    return tl.reshape(fold(lanes, NORM.tree.group), present.shape[0]), tl.min(least, 1)
 
 
 @triton.jit
 def length(
-    squares: tl.tensor, numbers: tl.tuple, DTYPE: tl.constexpr, NORM: tl.constexpr
-) -> tl.tensor:
-    """What a position's channels are divided by."""
+    squares: tl.tensor, least: tl.tensor, numbers: tl.tuple, DTYPE: tl.constexpr, NORM: tl.constexpr
+) -> tl.tuple:
+    """What each position's channels are divided by, and whether `quick_divide` can do that."""
     if NORM.kind == "unit":
         root = tl.sqrt_rn(squares)
-        return tl.where(root < numbers[0], numbers[0], root)
+        root = tl.where(root < numbers[0], numbers[0], root)
     else:
         mean = plus((squares * numbers[1]).to(DTYPE), numbers[0])
-        return tl.sqrt_rn(mean.to(tl.float32)).to(DTYPE).to(tl.float32)
+        root = tl.sqrt_rn(mean.to(tl.float32)).to(DTYPE).to(tl.float32)
+    usual = (root >= 2.0**-60) & (root <= 2.0**60)
+    return root[:, None], tl.min(tl.where(usual, least, 0)) >= SMALL
 
 
 @triton.jit
 def normalised(
     x: tl.tensor,
-    divisor: "tl.tensor | None",
+    divisor: "tl.tuple | None",
     weight: "tl.tuple | None",
     shift: "tl.tuple | None",
     place: tl.tuple,
@@ -116,7 +132,10 @@ def normalised(
         y = (x.to(tl.float32) - shift) * weight if NORM.centred else fma(weight, x, shift)
         y = y.to(x.dtype)
     else:
-        y = divide(x, divisor[:, None]).to(x.dtype)
+        if divisor[1]:
+            y = quick_divide(x.to(tl.float32), divisor[0]).to(x.dtype)
+        else:
+            y = divide(x, divisor[0]).to(x.dtype)
         if NORM.kind == "unit":
             y = times(y, numbers[1]) * weight
             if shift is None:  # Stock adds 0.0, which changes the sign of a negative zero.

@@ -66,6 +66,7 @@ def upsample(module: Any, x: Map, output_size: Any = None) -> Declined | None:
         return _VARIANT
     if x.shape[0] >= 64 or 2 * torch.Size(x.shape).numel() > 2**31:
         x.follow(Tensor.contiguous)
+    x.settle()  # Planar memory is slow to read at every other position.
     x.stage(UPSAMPLE, doubles_space=True)
     x.follow(_doubled)
     through(module.conv if module.name == "conv" else module.Conv2d_0, x)

@@ -19,6 +19,7 @@ from ditfuse.runtime.operator import is_plain
 
 # The template's stages in order. One that comes too late for a kernel starts the next kernel.
 NORM, ACTIVATE, UPSAMPLE, PAD = range(1, 5)
+_LARGE_WEIGHT = 2**19
 
 
 @dataclass(eq=False, slots=True)
@@ -147,6 +148,7 @@ class Map:
         if result is None:
             self.reset(convolution(self.tensor()))
         else:
+            convolution = convolution._replace(weight=_channels_last(convolution.weight))
             self._start(_Sum(convolution.without_bias(self.settle()), convolution.bias, owned=True))
             self.layout = result
 
@@ -193,6 +195,16 @@ class Map:
             total.data = x
         total.owned = False
         return total.data
+
+
+def _channels_last(weight: Tensor) -> Tensor:
+    """PyTorch would make this copy for each call too, but takes twice as long."""
+    if weight.numel() < _LARGE_WEIGHT or weight.stride(1) == 1 or not weight.is_contiguous():
+        return weight
+    (rows,) = CHANNEL(ChannelCall(weight.detach().flatten(2), out_axes=(0, 2, 1)), (None,))
+    return rows.as_strided(
+        weight.shape, axes.dense_strides(weight.shape, axes.channels_last(weight.dim()))
+    )
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,6 @@
 """The VAE of MiniMax-H3: a convolutional encoder, and a transformer as the decoder."""
 
 import functools
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -95,21 +94,31 @@ def _head_norm(module: Any, x: Tensor) -> tuple[Tensor, Norm | None]:
 def attention(
     stock: ModuleType, attn: Any, hidden_states: Tokens, rotary_emb: Tables = None
 ) -> Tensor | Declined:
-    if rotary_emb is not None and any(table.dim() != 4 for table in rotary_emb):
-        return Declined("its rotary tables are not of a rank that the recipe knows")
-    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in project(attn, hidden_states))
-    (q, q_norm), (k, k_norm), rope = _head_norm(attn.norm_q, q), _head_norm(attn.norm_k, k), None
+    rope = None
     if rotary_emb is not None:
         cos, sin = rotary_emb
-        rope = Rope(cos.to(q.dtype), sin.to(q.dtype), "half", cos.shape[-1])
+        if cos.dim() != 4 or (cos.shape, cos.dtype) != (sin.shape, sin.dtype):
+            return Declined("its rotary tables are not of a shape that the recipe knows")
+        rope = Rope(cos, sin, "half", cos.shape[-1], "cast")
+    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in project(attn, hidden_states))
+    (q, q_norm), (k, k_norm) = _head_norm(attn.norm_q, q), _head_norm(attn.norm_k, k)
     q, k, v = queries_and_keys(Stream(q, k, v, q_norm, k_norm, rope), in_fp32=False)
     return attn.to_out[0](attend(stock, attn, q, k, v))
+
+
+def _compute_dtype(stock: ModuleType, linear: Any) -> torch.dtype:
+    """Stock's search through the module costs the host as much as a launch."""
+    if type(linear) is nn.Linear and "_diffusers_hook" not in vars(linear):
+        dtype = linear.weight.dtype
+        if dtype.is_floating_point:
+            return dtype
+    return stock.get_parameter_dtype(linear)
 
 
 def transformer_block(
     stock: ModuleType, block: Any, hidden_states: Tokens, rotary_emb: Tables = None
 ) -> Tensor:
-    x, dtype = hidden_states, stock.get_parameter_dtype(block.attn.to_q)
+    x, dtype = hidden_states, _compute_dtype(stock, block.attn.to_q)
     if norm := _norm_of_floats(block.norm1, x, "fp32"):
         y = scaled(x, norm=norm, dtype=dtype)
     else:
@@ -124,7 +133,7 @@ def transformer_block(
     return gated(x, block.ff(y), block.scale2)
 
 
-def family(stock: ModuleType, prefix: str, decoding: Sequence[Recipe]) -> Family:
+def family(stock: ModuleType, prefix: str, decode: Recipe) -> Family:
     """The recipes for the copy whose class names start with `prefix`."""
     attention_recipe = Recipe(
         stock, f"{prefix}Attention", processors=[f"{prefix}AttnProcessor"], reviewed="733980d6"
@@ -149,4 +158,4 @@ def family(stock: ModuleType, prefix: str, decoding: Sequence[Recipe]) -> Family
         attention_recipe(functools.partial(attention, stock)),
         *shared.GATED_MLP,
     ]
-    return Family(decoding[0].stock_class, [*decoding, *blocks], parts, ENTRIES)
+    return Family(decode.stock_class, [decode, *blocks], parts, ENTRIES)

@@ -1,5 +1,6 @@
 """Feature maps as the channel template's operands, and the tiles that cover them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,11 +63,11 @@ def parameter_operand(tensor: Tensor) -> Operand:
     return Pointer(tensor.dtype, aligned), (0, 0, 0, 0, column_stride(tensor.stride(0)), 0)
 
 
-def map_tile(channels: int, tensors: Sequence[Tensor], least: int = 32) -> MapTile:
-    """A tile that is transposed on its way is large, so that both of its sides fill sectors."""
+def map_tile(channels: int, tensors: Sequence[Tensor], computes: bool) -> MapTile:
+    """A tile that is transposed on its way is squarer, so that both of its sides fill sectors."""
     transposed = any(tensor.stride(1) != 1 for tensor in tensors)
-    width = min(power_of_two(channels), 64 if transposed and channels % 64 == 0 else least)
-    return MapTile(TILE_ELEMENTS * (4 if width == 64 else 2) // width, width)
+    width = min(power_of_two(channels), max(math.gcd(channels, 64 if transposed else 128), 32))
+    return MapTile(TILE_ELEMENTS * (4 if transposed and not computes else 2) // width, width)
 
 
 def grid(shape: Sequence[int], tile: MapTile, flat: bool) -> tuple[int, tuple[object, ...]]:

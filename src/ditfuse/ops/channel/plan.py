@@ -94,9 +94,9 @@ def _launch(
         *(coefficients or as_parameter(parameter) for parameter in (call.weight, call.shift)),
         *map(as_map, (call.history, sum_out, out)),
     ]
-    tile = geometry.map_tile(channels, maps)
+    tile = geometry.map_tile(channels, maps, computes=bool(norm or call.activation))
     if norm and norm.sums > 2 * tile.channels:  # The partial sums must fit the registers too.
-        tile = tile._replace(positions=max(tile.positions * 2 * tile.channels // norm.sums, 32))
+        tile = tile._replace(positions=max(tile.positions * 2 * tile.channels // norm.sums, 16))
     programs, grid = geometry.grid(out.shape, tile, flat)
     space, time = int(call.doubles_space), int(call.doubles_time)
     remembered = 0 if call.history is None else call.history.shape[2]
