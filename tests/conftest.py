@@ -11,7 +11,9 @@ if os.environ.get("REQUIRE_GPU") and not HAS_GPU:  # Otherwise the interpreter w
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.models.vae.contract", "tests.models.text.contract")
+pytest.register_assert_rewrite(
+    "tests.models.vae.contract", "tests.models.text.contract", "tests.models.linear.contract"
+)
 
 settings.register_profile(
     "seeded",
@@ -100,5 +102,13 @@ def _large_tiles(request, monkeypatch):
     folder = request.path.relative_to(request.config.rootpath).parts[1]
     if not HAS_GPU and folder in ("models", "patching", "released"):
         channel = ("ops.channel.geometry", "ops.channel.groups")
-        for module in ("runtime.launch", "ops.reduction", "ops.head.plan", *channel):
+        for module in (
+            "runtime.launch",
+            "ops.reduction",
+            "ops.head.plan",
+            "ops.quantise",
+            *channel,
+        ):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)
+        monkeypatch.setattr("ditfuse.ops.dequantise.UNITS", 2**16)
+        monkeypatch.setattr("ditfuse.ops.low_rank.TILE", (64, 2048, 32))

@@ -1,7 +1,6 @@
 """A VAE, a text encoder or a whole pipeline: stock, compiled and patched, interleaved."""
 
 import copy
-import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from ditfuse.samples.autoencoders import Autoencoder, Shape, noise
 from ditfuse.samples.text_encoders import TextEncoder
 
 
-def _sharing_weights(stock: Any) -> Any:
+def sharing_weights(stock: Any) -> Any:
     parts = getattr(stock, "components", {"": stock}).values()
     weights = (p for part in parts if isinstance(part, torch.nn.Module) for p in part.parameters())
     return copy.deepcopy(stock, {id(weight): weight for weight in weights})
@@ -48,24 +47,27 @@ class PartCase:
     def compiled(self) -> bool:
         return self.compile is not None
 
-    def _calls(self, compiled: bool) -> tuple[Any, dict[str, timing.Thunk]]:
+    def contenders(self, compiled: bool) -> dict[str, Any]:
         models = {"stock": self.build()}
         if self.compile and compiled:
-            self.compile(models.setdefault("compile", _sharing_weights(models["stock"])))
-        models["ditfuse"] = patch(_sharing_weights(models["stock"]))
-        return models["ditfuse"], {n: functools.partial(self.call, m) for n, m in models.items()}
+            self.compile(models.setdefault("compile", sharing_weights(models["stock"])))
+        return models | {"ditfuse": patch(sharing_weights(models["stock"]))}
 
     def first_calls(self, names: list[str]) -> dict[str, float]:
         """Times nothing, but fills the compilers' caches on disk for `run`."""
-        for name, call in self._calls("compile" in names)[1].items():
+        for name, model in self.contenders("compile" in names).items():
             if name in names:
-                call()
+                self.call(model)
         return {}
 
     def run(self) -> dict[str, Any]:
-        ours, calls = self._calls(compiled=True)
-        due = _comparable(calls["stock"]())
-        same = {name: all(map(same_bits, _comparable(c()), due)) for name, c in calls.items()}
+        return self.measure(self.contenders(compiled=True))
+
+    def measure(self, models: dict[str, Any]) -> dict[str, Any]:
+        calls = {name: functools.partial(self.call, model) for name, model in models.items()}
+        outputs = {name: _comparable(call()) for name, call in calls.items()}
+        due = outputs["stock"]
+        same = {name: all(map(same_bits, output, due)) for name, output in outputs.items()}
         times: dict[str, list[float]] = {name: [] for name in calls}
         peaks = {}
         for _ in range(self.rounds):
@@ -76,7 +78,7 @@ class PartCase:
         return {
             "kind": "part",
             "finite": all(bool(tensor.isfinite().all()) for tensor in due),
-            "fallbacks": report(ours).reasons,
+            "fallbacks": report(models["ditfuse"]).reasons,
             "contenders": {
                 name: {
                     "ms": 1e3 * statistics.median(times[name]),
@@ -89,7 +91,8 @@ class PartCase:
 
     def profiles(self) -> dict[str, dict[str, float]]:
         found = {}
-        for name, call in self._calls(compiled=False)[1].items():
+        for name, model in self.contenders(compiled=False).items():
+            call = functools.partial(self.call, model)
             call()
             found[name] = {
                 key: value for key, value in profile(call).items() if key != "peak_bytes"
@@ -131,8 +134,26 @@ def encoding(size: str, sample: Autoencoder, **more: Any) -> PartCase:
     return _vae_case(name, sample, torch.bfloat16, sample.pixel_shape, encode, **more)
 
 
-def resized(sample: Autoencoder, *latent_size: int) -> Autoencoder:
-    return dataclasses.replace(sample, latent_shape=(sample.latent_shape[0], *latent_size))
+@dataclass
+class ScaleCase:
+    """A patched decode at the sample's size, and at ten times its pixels or frames."""
+
+    name: str
+    sample: Autoencoder
+    tenfold: Shape
+    """The latents' frames, if they have any, height and width."""
+    warm_up: bool = True
+    """More frames bring no new shapes, and so need none."""
+
+    def run(self) -> dict[str, Any]:
+        vae, shape = patch(self.sample.model(torch.bfloat16, "cuda")), self.sample.latent_shape
+        times = []
+        for size in (shape[1:], self.tenfold):
+            decode = functools.partial(vae.decode, noise((shape[0], *size), torch.bfloat16, "cuda"))
+            if self.warm_up or not times:
+                decode()
+            times.append(1e3 * timing.wall_time(decode))
+        return {"kind": "scale", "ms": times}
 
 
 def prompting(sample: TextEncoder, **options: Any) -> PartCase:

@@ -160,6 +160,40 @@ def _part_tables(parts: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _weights_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        stock, compiled, ours = (case["contenders"].get(key) for key in _STEP_CONTENDERS)
+        rows.append(
+            [
+                name,
+                f"{stock['ms']:.1f}",
+                _timed(compiled, "ms"),
+                _timed(ours, "ms"),
+                f"{stock['ms'] / ours['ms']:.2f} ×",
+                f"{ours['ms'] / case['contenders']['plain']['ms']:.2f}",
+                f"{ours['peak_bytes'] / stock['peak_bytes']:.2f}",
+                sum(case["fallbacks"].values()),
+            ]
+        )
+    header = ["Weights", "Stock", "compile", "ditfuse", "Speed-up", "÷ patched plain"]
+    return _table([*header, "Memory ÷ stock's", "Fallbacks"], rows)
+
+
+def _formats_table(cases: dict[str, Any]) -> str:
+    times = [f"{case['device_us']:.1f}" for case in cases.values()]
+    shares = [f"{case['copy_us'] / case['device_us']:.0%}" for case in cases.values()]
+    return _table(["Format", *cases], [["µs", *times], ["Share of copy", *shares]])
+
+
+def _scale_table(cases: dict[str, Any]) -> str:
+    rows = [
+        [name, *(f"{ms:.1f}" for ms in case["ms"]), f"{case['ms'][1] / case['ms'][0]:.1f}"]
+        for name, case in cases.items()
+    ]
+    return _table(["Decode", "Once", "Tenfold", "Ratio"], rows)
+
+
 def _idle_table(cases: dict[str, Any]) -> str:
     rows = []
     for name, case in cases.items():
@@ -175,8 +209,10 @@ def tables(results: Results) -> dict[str, str]:
     found = {"machine": f"Measured in one run on an {results['device']}, with {versions}."}
     if parts := _cases(results, "part"):
         found |= _part_tables(parts)
-    if idle := _cases(results, "idle"):
-        found["idle"] = _idle_table(idle)
+    simple = {"idle": _idle_table, "weights": _weights_table}
+    for kind, table in (simple | {"format": _formats_table, "scale": _scale_table}).items():
+        if cases := _cases(results, kind):
+            found[kind] = table(cases)
     return found | (_step_tables(steps) if steps else {}) | (_op_tables(ops) if ops else {})
 
 

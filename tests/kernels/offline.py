@@ -15,10 +15,13 @@ import torch
 
 from ditfuse.ops.activation import ActivationCall
 from ditfuse.ops.channel.call import ChannelCall
+from ditfuse.ops.dequantise import DequantiseCall
 from ditfuse.ops.head.call import HeadCall
 from ditfuse.ops.layout.copies import CopyCall
 from ditfuse.ops.layout.scatter import ScatterCall
 from ditfuse.ops.layout.triangle import TriangleCall
+from ditfuse.ops.low_rank import LowRankCall
+from ditfuse.ops.quantise import QuantiseCall
 from ditfuse.ops.reduction import WIDEST
 from ditfuse.ops.row.call import RowCall
 from ditfuse.runtime.launch import Launches
@@ -55,6 +58,9 @@ def calls():
             maps, c, maps, None, c, None, maps, True, activation="silu", **unit
         ),
         "group norm": ChannelCall(planar, weight=c, shift=c, activation="silu", **group),
+        "Q4_K": DequantiseCall(t(64, 144, dtype=torch.uint8), "Q4_K", torch.bfloat16),
+        "low rank": LowRankCall(x, t(2, 16, 48), t(3072, 48), (32, 16), (1.0, 0.5)),
+        "fp8": QuantiseCall(x, False, 0.0, 1.0),
         "fp32 gate": RowCall(x, x, p.float(), modulated=False),
         "fp32 modulation": RowCall(wide_x, wide_x, wide, wide, wide, **wan),
         "fp32 norms": RowCall(
@@ -85,9 +91,11 @@ def calls():
     }
 
 
-def launches():
+def launches(target):
     found = {}
     for label, call in calls().items():
+        if label == "fp8" and target in ("sm_80", "gfx942"):  # They have no such format.
+            continue
         outs = [
             torch.empty_strided(r.shape, r.strides, dtype=r.dtype)
             if r.strides
@@ -142,7 +150,7 @@ def hip_facts(kernel):
     return {
         "spilled": int(re.search(r"\.vgpr_spill_count:\s+(\d+)", code)[1]),
         "vector_loads": bool(re.search(r"(global|buffer)_load_dwordx[24]", code)),
-        "fused": len(re.findall(r"v_\w*fma\w*_bf16", code)),
+        "fused": len(re.findall(r"v_(?!mfma)\w*fma\w*_bf16", code)),
     }
 
 
@@ -162,7 +170,7 @@ def main(name):
     target_info.current_target.__triton_builtin__ = True
     inspect = hip_facts if target.backend == "hip" else cuda_facts
     facts, variants = {}, {}
-    for label, launch in launches().items():
+    for label, launch in launches(name).items():
         variants[label] = compiler.variant(launch)
         kernel = compiler.build(*variants[label], target)
         facts[label] = inspect(kernel) | {"threads": launch.warps * target.warp_size}

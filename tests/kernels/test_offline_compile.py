@@ -8,6 +8,8 @@ import triton
 
 from tests.kernels import offline
 
+NARROW_READERS = ("group norm'", "Q4_K")  # They read a few bytes here and there.
+
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_every_template_compiles_cleanly(target):
@@ -20,8 +22,8 @@ def test_every_template_compiles_cleanly(target):
     # These show that the search for fused instructions can find one, in PTX and in machine code.
     if target == "sm_90" or (target == "sm_120" and triton.__version__.startswith("3.6.")):
         assert facts.pop("with fusion on")["fused"] > 0
-    assert facts.keys() == offline.launches().keys()
+    assert facts.keys() == offline.launches(target).keys()
     for label, found in facts.items():
         assert found.pop("threads") <= 1024
-        assert found.pop("vector_loads") or label == "group norm'", label  # It merges the chains.
+        assert found.pop("vector_loads") or label in NARROW_READERS, label
         assert found == {"spilled": 0, "fused": 0}, label

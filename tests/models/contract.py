@@ -22,22 +22,13 @@ from ditfuse.cli.demo import on_random_weights
 from ditfuse.patching.patcher import patch, report, unpatch
 from ditfuse.patching.search import FAMILIES
 from ditfuse.runtime.choice import backend
+from ditfuse.samples.linears import as_float8, block_linears
 from tests.models.never_worse import NeverWorseContract
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
 
 either_order = pytest.mark.parametrize("order", ["before", "after"])
-
-
-def block_linears(model):
-    return [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear)
-        and any(part.isdigit() for part in name.split(".")[1:2])
-        and "embedder" not in name
-    ]
 
 
 @contextlib.contextmanager
@@ -198,15 +189,9 @@ class FamilyContract(NeverWorseContract):
         rig.assert_same()
         assert report(rig.twin).reasons == {}
 
-    @either_order
-    def test_quantised_linears(self, rig, order):
-        ao = pytest.importorskip("torchao.quantization")
-        names = block_linears(rig.stock)
-        rig.enable(
-            lambda m: ao.quantize_(m, ao.Int8WeightOnlyConfig(), lambda _, name: name in names),
-            order,
-        )
-        assert type(rig.twin.get_submodule(names[0]).weight) is not torch.nn.Parameter
+    def test_fp8_linears(self, rig):
+        pytest.importorskip("torchao")
+        rig.enable(lambda model: as_float8(model, block_linears(model), per_row=True), "after")
         rig.assert_same()
         assert report(rig.twin).reasons == {}
 

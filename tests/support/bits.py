@@ -17,7 +17,8 @@ def _bits(tensor):
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    if tensor.is_floating_point() and tensor.element_size() > 1:  # NaNs may differ in payload.
+    if tensor.is_floating_point():  # NaNs may differ in payload.
+        tensor = tensor.float() if tensor.element_size() == 1 else tensor
         tensor = torch.where(tensor.isnan(), torch.nan, tensor)
     return tensor.view(_INTEGERS[tensor.element_size()])
 

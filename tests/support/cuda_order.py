@@ -184,6 +184,14 @@ def _mapped(function, x):
     return torch.neg(x.detach()).copy_(_like(function(numpy(x)), x))
 
 
+def _linear(x, weight, bias=None):
+    """A product of low rank is as exact as the interpreter's. A GPU compares the real ones."""
+    plain = bias is None and type(weight) in (torch.Tensor, torch.nn.Parameter)
+    if not (plain and x.dtype == weight.dtype and x.element_size() == 2 and x.shape[-1] <= 32):
+        return NotImplemented
+    return F.linear(x.double(), weight.double()).float().to(x.dtype)
+
+
 def _power(x, exponent):
     return x * x * x if isinstance(exponent, float) and exponent == 3 else NotImplemented
 
@@ -200,6 +208,7 @@ MODELS = {
     torch.pow: _power,
     torch.Tensor.pow: _power,
     torch.Tensor.mean: _mean,
+    F.linear: _linear,
     torch.Tensor.mul: _multiply,
     torch.addcmul: _addcmul,
     torch.Tensor.addcmul_: lambda x, a, b: x.copy_(_addcmul(x, a, b)),

@@ -22,6 +22,7 @@ from ditfuse.models.parts.blocks import (
     modulated,
     residual_modulated,
 )
+from ditfuse.models.parts.projections import sharing_inputs
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Axes, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
@@ -84,7 +85,8 @@ def attention(
         split = context.shape[1] - _TEXT_TOKENS
         image, context = context[:, :split], context[:, split:]
 
-    q, k, v = stock._get_qkv_projections(attn, hidden_states, context)
+    with sharing_inputs(attn):
+        q, k, v = stock._get_qkv_projections(attn, hidden_states, context)
     if rotary_emb is None:
         q, k, v = (
             x.unflatten(2, heads) for x in (modulated(attn.norm_q, q), modulated(attn.norm_k, k), v)

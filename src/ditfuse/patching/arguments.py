@@ -31,7 +31,8 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         parameters = list(inspect.signature(function).parameters.values())[1:]
         self._takes_any_keyword = parameters[-1].kind == inspect.Parameter.VAR_KEYWORD
-        parameters = [p for p in parameters if p.kind != p.VAR_KEYWORD]
+        self._takes_more = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        parameters = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         positional = [p for p in parameters if p.kind != p.KEYWORD_ONLY]
         self._keywords = frozenset(p.name for p in parameters if p.kind != p.POSITIONAL_ONLY)
         # For each number of positional arguments, the names that must then come as keywords.
@@ -53,6 +54,8 @@ class Signature:
     def mismatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """What the recipe does not understand about a call, if anything."""
         given = len(args)
+        if self._takes_more:
+            given = min(given, len(self._missing) - 1)
         if given >= len(self._missing):
             return "it was given more arguments than the recipe knows"
         if not (self._keywords.issuperset(kwargs) or self._takes_any_keyword):

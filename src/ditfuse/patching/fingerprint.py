@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
+from torch._ops import OpOverloadPacket
 
 from ditfuse.patching.forwards import stock_of
 
@@ -42,6 +43,9 @@ def _source_tokens(function: Any) -> Iterator[str]:
         yield "absent"
     if isinstance(function, nn.Module):  # The kernels package turns functions into modules.
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    if isinstance(function, ast.AST):
+        yield from _tokens(function)
+        return
     while function is not None:
         function = stock_of(function)
         # By its code object, so that a wrapper does not pass for what it wraps.
@@ -68,6 +72,14 @@ def _place(source: ModuleType, name: str) -> tuple[object, str]:
         return None, attribute
 
 
+def _definition(owner: Any, name: str, code: object) -> object:
+    """An operator that was made from a function hides it, so that is looked up in the file."""
+    if not isinstance(code, OpOverloadPacket):
+        return code
+    statements = ast.parse(inspect.getsource(owner)).body
+    return next((node for node in statements if getattr(node, "name", None) == name), code)
+
+
 def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[], bool]:
     """Says whether the named code has none of the `reviewed` fingerprints, and warns once if so.
 
@@ -85,7 +97,7 @@ def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[
         code = list(map(getattr, owners, attributes, missing))
         if code != checked:
             known = [*map(stock_of, code)] == [*map(stock_of, checked)]
-            found = fingerprint(code)
+            found = fingerprint(map(_definition, owners, attributes, code))
             verdict, checked = found == UNREADABLE or found not in reviewed.split(), code
             if verdict and not known:
                 warnings.warn(

@@ -9,7 +9,7 @@ Only this file knows where accelerate and diffusers keep the forward that their 
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -31,6 +31,10 @@ def stock_of(function: Any) -> Any:
     return _stock_of.get(function, function) if type(function) is FunctionType else function
 
 
+def is_ours(function: Any) -> bool:
+    return stock_of(function) is not function
+
+
 @functools.cache  # Hooks keep the function that they found, so it must not change between patches.
 def _ours(wrap: Wrap, cls: type, stock: Method, name: str) -> Method:
     function = functools.wraps(stock)(wrap(cls, stock, name))
@@ -42,7 +46,7 @@ def _ours(wrap: Wrap, cls: type, stock: Method, name: str) -> Method:
 
 def intercept(cls: type, name: str, wrap: Wrap) -> None:
     """Replaces a method, unless it is ours already or is no plain function."""
-    current = getattr(cls, name)
+    current = getattr(cls, name, None)
     if type(current) is FunctionType and current not in _stock_of:
         setattr(cls, name, _ours(wrap, cls, current, name))
         _intercepted.add((cls, name))
@@ -54,11 +58,16 @@ def restore_all_but(kept: Collection[type]) -> None:
         _intercepted.discard((cls, name))
 
 
+def _references(module: nn.Module) -> Iterable[object]:
+    """Where each of diffusers' hooks keeps its own methods, and the forward that it wraps."""
+    return getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+
+
 def slots(module: nn.Module) -> Iterator[tuple[object, str]]:
     """The places that may hold a module's innermost forward."""
     yield module, "forward"
     yield module, "_old_forward"
-    for reference in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
+    for reference in _references(module):
         yield reference, "forward"
         yield reference, "original_forward"
 
@@ -73,11 +82,19 @@ def is_class_forward(forward: object, module: nn.Module) -> bool:
 
 
 def rebind(module: nn.Module) -> None:
-    """Gives a module's hooks the present forward of its class, in place of an earlier one."""
-    if "forward" in vars(module):
-        for holder, name in slots(module):
-            if is_class_forward(getattr(holder, name, None), module):
-                setattr(holder, name, MethodType(type(module).forward, module))
+    """Gives a module's hooks the present methods of their classes, in place of earlier ones."""
+    if "forward" not in vars(module):
+        return
+    for holder, name in slots(module):
+        if is_class_forward(getattr(holder, name, None), module):
+            setattr(holder, name, MethodType(type(module).forward, module))
+    for reference in _references(module):
+        for name in ("pre_forward", "post_forward"):
+            method = getattr(reference, name, None)
+            if type(method) is MethodType:
+                present = getattr(type(method.__self__), name, None)
+                if present and stock_of(present) is stock_of(method.__func__):
+                    setattr(reference, name, MethodType(present, method.__self__))
 
 
 def reaches_ours(module: nn.Module) -> bool:

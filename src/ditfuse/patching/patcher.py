@@ -37,10 +37,10 @@ class Report:
 def patch(pipeline_or_model: Target, *, exact: bool = True) -> Target:
     """Makes the known parts of a pipeline or module run their glue as fused kernels.
 
-    Those are denoisers, VAEs, text encoders and the conversion to PIL.
-    Each module keeps its class, processor, submodules and state dict, and a second call is
-    harmless. `exact=False` keeps a kernel even where its bits differ from this PyTorch's. Returns
-    its argument, and raises `TypeError` if that holds no known block.
+    Those are denoisers, VAEs, text encoders, the LoRA and quantised layers in them, and the
+    conversion to PIL. Each module keeps its class, processor, submodules and state dict, and a
+    second call is harmless. `exact=False` keeps a kernel even where its bits differ from this
+    PyTorch's. Returns its argument, and raises `TypeError` if that holds no known block.
     """
     for model in search.models_in(pipeline_or_model):
         state = vars(model).get(MARK) or Patch()
@@ -89,4 +89,8 @@ def _modules_left_out(model: nn.Module, state: Patch) -> list[str]:
             reasons.append(f"{name}: it is a subclass, whose forward a recipe cannot know")
         elif recipe.method == "forward" and not forwards.reaches_ours(module):
             reasons.append(f"{name}: other code has replaced its forward")
+    for module in model.modules():
+        is_adapter = type(module).__module__.startswith("peft.") and hasattr(module, "base_layer")
+        if is_adapter and not forwards.is_ours(type(module).forward):
+            reasons.append(f"{type(module).__name__}: it is a kind of adapter that has no recipe")
     return reasons

@@ -112,3 +112,35 @@ def _dispatcher(cls: Any, stock: Method, name: str) -> Method:
         return stock(self, *args, **kwargs)
 
     return forward
+
+
+class LayerRecipe(Recipe):
+    """A recipe for a kind of layer, which serves all of them that run in a patched model's step.
+
+    They need no mark, so they may come and go after `patch`. `label` names them in a report.
+    """
+
+    def __init__(self, source: ModuleType, class_name: str, label: str, **options: Any) -> None:
+        super().__init__(source, class_name, inherited=True, **options)
+        self.label = label
+
+    def intercept(self) -> None:
+        if self.stock_class is not None:
+            forwards.intercept(self.stock_class, self.method, _layer_dispatcher)
+
+
+def _layer_dispatcher(cls: Any, stock: Method, name: str) -> Method:
+    recipes: Any = _RECIPES[cls, name]
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        step = None if torch.compiler.is_compiling() else current_step.get()
+        if step is None or step.idle or getattr(cls, name) is not forward:
+            return stock(self, *args, **kwargs)
+        result = _attempt(recipes, self, args, kwargs, step.frozen)
+        if type(result) is not Declined:
+            return result
+        if result.reason:
+            note_fallback(f"{recipes[None].label}: {result.reason}")
+        return stock(self, *args, **kwargs)
+
+    return forward

@@ -5,6 +5,7 @@ A family's recipes, and with them its library, are imported only once one of its
 
 import functools
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,14 @@ FAMILIES = DENOISERS | {
 PIXELS = "pixels"
 """The file with the recipe for a pipeline's image and video processors."""
 
+LAYERS = {
+    "linear.lora": "peft.tuners.lora.layer",
+    "linear.gguf": "diffusers.quantizers.gguf.utils",
+    "linear.float8": "torchao.quantization.quantize_.workflows.float8.float8_tensor",
+    "linear.casting": "diffusers.hooks.layerwise_casting",
+}
+"""Each file with recipes for a kind of layer, and the module without which there can be none."""
+
 _LIBRARIES = ("diffusers.", "transformers.")
 _MODEL_BASES = ("ModelMixin", "PreTrainedModel")
 
@@ -93,6 +102,21 @@ class Family:
 @functools.cache
 def family_named(name: str) -> Family:
     return importlib.import_module(f"ditfuse.models.{name}").FAMILY
+
+
+def layer_recipes() -> list["Recipe"]:
+    """Those for the libraries that something else has imported."""
+    return [
+        recipe
+        for name, library in LAYERS.items()
+        if sys.modules.get(library)
+        for recipe in _layer_recipes_in(name)
+    ]
+
+
+@functools.cache
+def _layer_recipes_in(name: str) -> Sequence["Recipe"]:
+    return importlib.import_module(f"ditfuse.models.{name}").RECIPES
 
 
 def _library_bases(module: object) -> list[type]:

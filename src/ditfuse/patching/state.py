@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ditfuse.patching import forwards, search, steps
 from ditfuse.patching.forwards import MARK
+from ditfuse.patching.recipe import Recipe
 from ditfuse.patching.skipping import has_torch_hooks
 from ditfuse.runtime.tally import Tally
 
@@ -60,6 +61,8 @@ class Patch:
             if type(module) is recipe.stock_class:
                 recipe.outdated()  # Warns now, rather than in the middle of a step.
                 self.mark(module)
+        for module in model.modules():
+            forwards.rebind(module)
 
     def mark(self, module: nn.Module) -> None:
         vars(module)[MARK] = self
@@ -83,7 +86,7 @@ class Patch:
         for module in model.modules():
             if vars(module).get(MARK) is self:
                 del vars(module)[MARK]
-                forwards.rebind(module)
+            forwards.rebind(module)
 
     def loaded_families(self) -> list[search.Family]:
         return [search.family_named(name) for name in self.families]
@@ -98,16 +101,20 @@ class Patch:
                 entries.append((owner, name))
         return entries
 
+    def _recipes(self) -> list[Recipe]:
+        own = [recipe for family in self.loaded_families() for recipe in family.recipes]
+        return own + search.layer_recipes()
+
     def _classes(self) -> set[type]:
-        recipes = (recipe for family in self.loaded_families() for recipe in family.recipes)
-        return {recipe.stock_class for recipe in recipes} | {owner for owner, _ in self._entries()}
+        return {recipe.stock_class for recipe in self._recipes()} | {
+            owner for owner, _ in self._entries()
+        }
 
     def _intercept(self) -> None:
         _live.add(self)
         _watch_assignments()
-        for family in self.loaded_families():
-            for recipe in family.recipes:
-                recipe.intercept()
+        for recipe in self._recipes():
+            recipe.intercept()
         for owner, name in self._entries():
             forwards.intercept(owner, name, steps.entry)
 
@@ -119,11 +126,12 @@ def _restore_unneeded_classes() -> None:
 def _outline(model: nn.Module) -> int:
     """A hash of the model's children and theirs, which its blocks are among.
 
+    It also changes when a library of layers is first imported.
     Walking all of its modules would cost a short step several percent.
     """
     children = [child for child in model._modules.values() if child is not None]
     inner = [module for child in children for module in child._modules.values()]
-    return hash((id(model), *map(id, children), *map(id, inner)))
+    return hash((id(model), len(search.layer_recipes()), *map(id, children), *map(id, inner)))
 
 
 @functools.cache

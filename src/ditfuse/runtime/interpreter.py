@@ -1,7 +1,8 @@
 """Runs launches on CPU tensors in Triton's interpreter, corrected to round as a GPU does.
 
 Left alone, the interpreter truncates to bf16, does bf16 arithmetic on the raw bits, rounds twice in
-`fma` and has no math library. Its `exp`, `exp2` and `rsqrt` remain the CPU's.
+`fma` and has no math library. Its `exp`, `exp2` and `rsqrt` remain the CPU's, and its matrix
+products are more exact than a GPU's.
 """
 
 import dataclasses
@@ -50,17 +51,30 @@ def _bf16(values: Any) -> Any:
 
 def _correct_arithmetic() -> None:
     cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    rounding = InterpreterBuilder.create_fp_to_fp
 
     def exact_cast(builder: Any, source: Any, target: Any) -> Any:
         source = _widened(source)
         return _bf16(source.data) if target.scalar.is_bf16() else cast(builder, source, target)
 
-    def exact_binary(builder: Any, a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
-        if not _is_bf16(a):
-            return binary(builder, a, b, function)
-        result = function(_widened(a).data, _widened(b).data)
-        return TensorHandle(result, tl.int1) if result.dtype == bool else _bf16(result)
+    def exact_rounding(builder: Any, source: Any, target: Any, mode: Any) -> Any:
+        if not target.scalar.is_fp8e4nv():
+            return rounding(builder, source, target, mode)
+        values = torch.from_numpy(np.array(source.data)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return TensorHandle(values.view(torch.uint8).numpy(), tl.float8e4nv)
 
+    def exact_binary(builder: Any, a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
+        result = binary(builder, _widened(a), _widened(b), function)
+        if result.data.dtype == bool:  # The interpreter would give it the operands' type.
+            return TensorHandle(result.data, tl.int1)
+        return _bf16(result.data) if _is_bf16(a) else result
+
+    def exact_dot(builder: Any, a: Any, b: Any, total: Any, *precision: object) -> Any:
+        product = _widened(a).data.astype(np.float64) @ _widened(b).data.astype(np.float64)
+        return TensorHandle((product + total.data).astype(np.float32), tl.float32)
+
+    InterpreterBuilder.create_fp_to_fp = exact_rounding
+    InterpreterBuilder.create_dot = exact_dot
     InterpreterBuilder.cast_impl = exact_cast
     InterpreterBuilder.binary_op = exact_binary
     InterpreterBuilder.get_bf16 = lambda _, value: _bf16([value])

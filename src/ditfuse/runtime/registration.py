@@ -26,6 +26,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     int | None: "SymInt?",
     torch.dtype | None: "ScalarType?",
     tuple[int, ...]: "int[]",
+    tuple[float, ...]: "float[]",
 }
 _CONVERSIONS: dict[object, tuple[Callable[[Any], object], str]] = {
     bool: (bool, "True or False"),
@@ -33,6 +34,7 @@ _CONVERSIONS: dict[object, tuple[Callable[[Any], object], str]] = {
     int: (operator.index, "an integer"),
     int | None: (operator.index, "an integer"),
     tuple[int, ...]: (tuple, "a sequence of integers"),
+    tuple[float, ...]: (tuple, "a sequence of numbers"),
 }
 
 

@@ -32,8 +32,10 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
         return True
     if a.is_complex():
         a, b = torch.view_as_real(a), torch.view_as_real(b)
-    if not a.is_floating_point() or a.element_size() == 1:
+    if not a.is_floating_point():
         return False
+    if a.element_size() == 1:
+        a, b = a.float(), b.float()
     return torch.equal(*(_bytes(x.masked_fill(x.isnan(), torch.nan)) for x in (a, b)))
 
 

@@ -156,6 +156,6 @@ def fillings(trial: Trial, elementwise: bool) -> Iterator[None]:
         for out in trial.outs:
             _memory(out).view(torch.uint8).fill_(0x5A)
         yield
-    if elementwise and inputs[0].dtype in KERNEL_DTYPES:
+    if elementwise and inputs[0].dtype in (*KERNEL_DTYPES, torch.uint8):
         _memory(inputs[0]).view(torch.uint8).random_(generator=generator)
         yield

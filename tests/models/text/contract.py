@@ -14,12 +14,12 @@ from tests.support.bits import assert_same_bits
 from tests.support.tensors import real_strides
 
 
-def assert_same(stock, twin, **inputs):
+def assert_same(stock, twin, least=4, **inputs):
     """Every hidden state, and the logits if there are any."""
     before = report(twin).fused
     with on_kernels():
         due, got = (tensors_of(dict(m(**inputs, output_hidden_states=True))) for m in (stock, twin))
-    assert len(due) > 3
+    assert len(due) >= least
     assert_same_bits(got, due)
     assert list(map(real_strides, got)) == list(map(real_strides, due))
     assert report(twin).fused > before

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ from ditfuse.models.vae import convolution, maps
 from ditfuse.models.vae.kl import FAMILY
 from ditfuse.patching.patcher import report
 from ditfuse.samples.autoencoders import AUTOENCODERS
-from tests.models.vae.contract import BriefContract, Contract, channels_last
+from tests.models.vae.contract import BriefContract, Contract, Pair, channels_last
 from tests.support import cuda_order
 
 
@@ -38,6 +40,12 @@ class TestFlux2(Contract):
         convolution._experiment.cache_clear()
         self.pair("cpu").assert_same("decode")
         convolution._experiment.cache_clear()
+
+    @pytest.mark.gpu
+    def test_past_two_billion_elements(self):
+        """The last block's input is 256 × 2048 × 4224."""
+        pair = Pair(dataclasses.replace(self.sample, latent_shape=(32, 256, 528)), "cuda")
+        pair.assert_all_fused("decode")
 
 
 class TestKL(BriefContract):

@@ -11,6 +11,8 @@ from triton.language.target_info import cuda_capability_geq
 
 SMALL = tl.constexpr(2 * (67 << 23))  # Just above the `magnitude` of 2⁻⁶⁰.
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
 # On Blackwell, the assembler of Triton 3.6 fuses a packed fp32 product into a packed sum, although
 # fusion is off. A sum that is written in assembly stays unpacked, and is left alone.
 _FUSES_PACKED_SUMS = tl.constexpr(
@@ -44,6 +46,20 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
         return a * b
     else:
         return a.to(tl.float32) * b.to(tl.float32)
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x.to(DTYPE)` for fp32 values that are widened again.
+
+    Left alone, the compiler would convert those one at a time, on a far slower unit.
+    """
+    if _COMPILED and DTYPE == tl.bfloat16 and cuda_capability_geq(8):
+        return tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, is_pure=True, pack=2
+        )
+    else:
+        return x.to(DTYPE)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from ditfuse.kernels.stages.arithmetic import (
     magnitude,
     plus,
     quick_divide,
+    rounded,
     times,
 )
 from ditfuse.kernels.stages.maps import channel_span, load_map, load_parameter
@@ -130,12 +131,13 @@ def normalised(
         shift = load_parameter(shift, place, span)
     if NORM.kind == "group":
         y = (x.to(tl.float32) - shift) * weight if NORM.centred else fma(weight, x, shift)
-        y = y.to(x.dtype)
+        y = rounded(y, x.dtype)
     else:
-        if divisor[1]:
-            y = quick_divide(x.to(tl.float32), divisor[0]).to(x.dtype)
+        if divisor[1]:  # noqa: SIM108  Triton would compute both sides of an expression.
+            y = quick_divide(x.to(tl.float32), divisor[0])
         else:
-            y = divide(x, divisor[0]).to(x.dtype)
+            y = divide(x, divisor[0])
+        y = rounded(y, x.dtype)
         if NORM.kind == "unit":
             y = times(y, numbers[1]) * weight
             if shift is None:  # Stock adds 0.0, which changes the sign of a negative zero.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.mlp import is_idle
 from ditfuse.models.parts.norms import absorb
+from ditfuse.models.parts.projections import sharing_inputs
 from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm
@@ -33,11 +34,13 @@ class Stream(NamedTuple):
 
 
 def project(attn: Any, x: Tensor) -> list[Tensor]:
-    return [attn.to_q(x), attn.to_k(x), attn.to_v(x)]
+    with sharing_inputs(attn):
+        return [attn.to_q(x), attn.to_k(x), attn.to_v(x)]
 
 
 def project_added(attn: Any, text: Tensor) -> list[Tensor]:
-    return [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
+    with sharing_inputs(attn):
+        return [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
 
 
 def stream(
@@ -198,7 +201,8 @@ def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
 
 def flux_heads(stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables) -> Heads:
     """q, k and v in both generations of FLUX: text first, and one table for all tokens."""
-    projections, heads = stock._get_qkv_projections(attn, image, text), (-1, attn.head_dim)
+    with sharing_inputs(attn):
+        projections, heads = stock._get_qkv_projections(attn, image, text), (-1, attn.head_dim)
     rope = real_rope(tables, image) if text is None else None
     own = stream(projections[:3], heads, attn.norm_q, attn.norm_k, rope)
     if text is None:

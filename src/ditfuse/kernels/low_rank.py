@@ -1,0 +1,50 @@
+"""The low-rank template: for each adapter, a small matrix product, a scale and a sum.
+
+`down` is `[rows, ranks]` and `up` is `[columns, ranks]`, with the adapters side by side.
+"""
+
+import triton
+import triton.language as tl
+
+from ditfuse.kernels.stages.addressing import divide_index
+from ditfuse.kernels.stages.arithmetic import rounded, times
+
+
+@triton.jit
+def low_rank_kernel(
+    x: tl.tuple,
+    down: tl.tuple,
+    up: tl.tuple,
+    out: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tiles_across: tl.tuple,
+    bounds: tl.tuple,
+    scalings: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    """Adapter i has the ranks from `bounds[i]` to `bounds[i + 1]`."""
+    tile_row, tile_column = divide_index(tl.program_id(0), tiles_across)
+    row, column = (
+        tile_row * ROWS + tl.arange(0, ROWS),
+        tile_column * COLUMNS + tl.arange(0, COLUMNS),
+    )
+    offsets = row.to(tl.int64)[:, None] * columns + column[None, :]
+    present = (row < rows)[:, None] & (column < columns)[None, :]
+    y = tl.load(x[0] + offsets, mask=present)
+
+    ranks = bounds[len(bounds) - 1]
+    downs = down[0] + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * ranks
+    ups = up[0] + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * ranks
+    for adapter in tl.static_range(len(scalings)):
+        product = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        for start in tl.range(0, bounds[adapter + 1] - bounds[adapter], RANKS, num_stages=1):
+            rank = bounds[adapter] + tl.multiple_of(start, RANKS) + tl.arange(0, RANKS)
+            within = rank < bounds[adapter + 1]
+            left = tl.load(downs + rank[None, :], mask=within[None, :], other=0.0)
+            right = tl.load(ups + rank[:, None], mask=within[:, None], other=0.0)
+            product = tl.dot(left, right, product)
+        y += times(rounded(product, y.dtype), scalings[adapter])
+    tl.store(out[0] + offsets, y, mask=present)

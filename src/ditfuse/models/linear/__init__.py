@@ -1,0 +1,1 @@
+"""Recipes for the layers that other libraries put in the place of a plain linear."""

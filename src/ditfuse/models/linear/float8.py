@@ -1,0 +1,95 @@
+"""torchao's dynamic FP8 linear. Its layers are plain linears, whose weights bring the code."""
+
+import math
+import sys
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torchao.quantization.quantize_.workflows.float8 import float8_tensor as stock
+
+from ditfuse.models.parts.projections import once_for_each_input
+from ditfuse.ops.quantise import FP8, QUANTISE
+from ditfuse.patching.recipe import Declined, LayerRecipe
+from ditfuse.runtime.call import KERNEL_DTYPES
+
+
+class _Handlers:
+    """torchao's handler of `F.linear` as an attribute, so that a recipe can take its place."""
+
+    __name__ = "Float8Tensor"
+
+    @property
+    def linear(self) -> Any:
+        return stock.Float8Tensor._TORCH_FN_TABLE.get(stock.Float8Tensor, {}).get(F.linear)
+
+    @linear.setter
+    def linear(self, handler: Any) -> None:
+        stock.Float8Tensor._TORCH_FN_TABLE[stock.Float8Tensor][F.linear] = handler
+
+
+Float8Linear = _Handlers()
+_RESTATED = [
+    f"{stock.__name__}:{name}"
+    for name in (
+        *("_float8_addmm_impl", "Float8Tensor.from_hp", "_choose_quant_func_and_quantize_tensor"),
+        *("get_block_size", "preprocess_scale"),
+    )
+] + [
+    f"torchao.quantization.quant_primitives:{name}"
+    for name in ("_choose_scale_float8", "_quantize_affine_float8")
+]
+
+
+def _runs_pytorchs_kernels(preference: Any) -> bool:
+    return preference.name == "TORCH" or (preference.name == "AUTO" and "mslk" not in sys.modules)
+
+
+def _quantised(x: Tensor, per_row: bool, least: float | None, most: float | None) -> list[Tensor]:
+    bounds = float(least or 0), math.inf if most is None else float(most)
+    return QUANTISE((x, per_row, *bounds), (None, None))
+
+
+@LayerRecipe(
+    sys.modules[__name__],
+    "Float8Linear",
+    "FP8",
+    method="linear",
+    restates=_RESTATED,
+    reviewed="09c43584 f161b19a",
+)
+def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declined:
+    if kwargs or len(args) < 2 or type(args[1]) is not stock.Float8Tensor:
+        return Declined("")
+    x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+    options, data = weight.act_quant_kwargs, weight.qdata
+    if options is None:  # Only the weight is quantised.
+        return Declined("")
+    if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or not (x.dim() and x.numel()):
+        return Declined("its input is empty, or not of a dtype that the recipe knows")
+    if not all(map(_runs_pytorchs_kernels, (weight.kernel_preference, options.kernel_preference))):
+        return Declined("torchao uses MSLK's kernels for it")
+    kind, blocks = type(options.granularity), tuple(weight.block_size)
+    per_row = (
+        kind is stock.PerRow and options.granularity.dim == -1 and blocks == (1, data.shape[-1])
+    )
+    per_tensor = kind is stock.PerTensor and blocks == data.shape
+    if blocks == (128, 128):  # torchao takes such a weight for one that is scaled by blocks.
+        return Declined("")
+    if not (per_row or per_tensor) or options.float8_dtype != FP8 or data.dim() != 2:
+        return Declined("it is not e4m3 with a scale for each row or tensor")
+
+    rows, scale = once_for_each_input(
+        _quantised, x, per_row, options.hp_value_lb, options.hp_value_ub
+    )
+    rows, data = stock.preprocess_data(rows, data.t(), weight.mm_config)
+    y = stock.addmm_float8_unwrapped_inference(
+        *(rows, scale, data, weight.scale.t()),
+        output_dtype=x.dtype,
+        bias=bias,
+        use_fast_accum=weight.mm_config.use_fast_accum,
+    )
+    return y.reshape(*x.shape[:-1], len(weight.qdata))
+
+
+RECIPES = [linear]

@@ -1,0 +1,129 @@
+"""Adds LoRA adapters' up-projections to a linear's result, in one pass and with peft's roundings.
+
+The library picks the order of a matrix product by its shape, so each shape is compared first.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ditfuse.ops import checks
+from ditfuse.ops.row.call import GATED_RESIDUAL, row_fields
+from ditfuse.runtime import choice
+from ditfuse.runtime.call import Outs, Plan, Probe, Result, Shape
+from ditfuse.runtime.launch import (
+    VECTOR_BYTES,
+    Integer,
+    Launch,
+    Pointer,
+    ceil_div,
+    divisor,
+    vectored,
+)
+from ditfuse.runtime.operator import Operator
+from ditfuse.runtime.trial import congruent
+
+TILE, WARPS = (64, 128, 32), 8
+"""Rows, columns and ranks."""
+FEWEST_ROWS = 16  # For fewer, the library often does without tensor cores.
+
+
+class LowRankCall(NamedTuple):
+    """`[x + [[down @ up.T] · scaling]]` for each adapter in turn. They lie side by side."""
+
+    x: Tensor
+    down: Tensor
+    up: Tensor
+    ranks: tuple[int, ...]
+    scalings: tuple[float, ...]
+
+    def labels(self) -> Sequence[str]:
+        return "x", "down", "up"
+
+    def check(self) -> list[Result]:
+        x, ranks = self.x, sum(self.ranks)
+        checks.check_axes("x", x, 2)
+        checks.check_float("x", x)
+        if not len(self.ranks) == len(self.scalings) > 0:
+            raise ValueError(f"scalings is {self.scalings}; expected one for each of {self.ranks}")
+        due = {"down": [*x.shape[:-1], ranks], "up": [x.shape[-1], ranks]}
+        for name, tensor in zip(due, (self.down, self.up)):
+            if list(tensor.shape) != due[name]:
+                raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {due[name]}")
+            if tensor.dtype != x.dtype:
+                raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, like x")
+        return [Result(x.shape, x.dtype, ("x",))]
+
+    def products(self) -> Iterator[Tensor]:
+        for down, up in zip(self.down.split(self.ranks, -1), self.up.split(self.ranks, -1)):
+            yield F.linear(down.contiguous(), up.contiguous())
+
+    def reference(self) -> list[Tensor]:
+        y = self.x
+        for product, scaling in zip(self.products(), self.scalings):
+            y = y + product * scaling
+        return [y]
+
+    def plan(self, outs: Sequence[Tensor]) -> Plan | str:
+        x = self.x
+        rows, columns = x.numel() // x.shape[-1], x.shape[-1]
+        dense = all(tensor.is_contiguous() for tensor in (*self[:3], *outs))
+        if not (dense and x.element_size() == 2 and FEWEST_ROWS <= rows < 2**30):
+            return Plan(None, in_parts=_products_first)
+        probes = [
+            Probe(f"product of rank {rank}", has_pytorch_product, (rows, columns, rank, x.dtype))
+            for rank in set(self.ranks)
+        ]
+        return Plan(_launch(self, outs[0]), probes, _products_first, resizings=_resizings)
+
+
+def _launch(call: LowRankCall, out: Tensor) -> Launch:
+    from ditfuse.kernels.low_rank import low_rank_kernel
+
+    rows, columns = out.numel() // out.shape[-1], out.shape[-1]
+    across = ceil_div(columns, TILE[1])
+    operands = [(Pointer(t.dtype, t.data_ptr() % VECTOR_BYTES == 0), ()) for t in (*call[:3], out)]
+    bounds = tuple(vectored(bound, 8, 32) for bound in accumulate(call.ranks, initial=0))
+    sizes = Integer(rows, 32), vectored(columns, 8, 32), divisor(across, 32)
+    arguments = (*sizes, bounds, tuple(map(float, call.scalings)), *TILE)
+    return Launch(low_rank_kernel, ceil_div(rows, TILE[0]) * across, WARPS, operands, arguments)
+
+
+def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]:
+    columns = min(call.x.shape[-1], congruent(call.x.shape[-1], elements**0.5))
+    rows, ranks = max(elements // columns, FEWEST_ROWS), sum(call.ranks)
+    ones = [1] * (call.x.dim() - 2)
+    yield [(*ones, rows, columns), (*ones, rows, ranks), (columns, ranks)]
+
+
+def has_pytorch_product(
+    device: torch.device, rows: int, columns: int, rank: int, dtype: torch.dtype
+) -> bool:
+    """Half of the sums cancel, and leave the rounding errors that show an order of addition."""
+    generator = torch.Generator(device).manual_seed(0)
+    down, up = (
+        torch.randn(count, rank, generator=generator, device=device).to(dtype)
+        for count in (rows, columns)
+    )
+    half = rank // 2
+    down[:, half : 2 * half], up[::2, half : 2 * half] = down[:, :half], -up[::2, :half]
+    y = down.new_zeros(rows, columns)
+    launch = _launch(LowRankCall(y, down, up, (rank,), (1.0,)), y)
+    choice.bind(launch, device)([tensor.data_ptr() for tensor in (y, down, up, y)])
+    return torch.equal(y, F.linear(down, up))
+
+
+def _products_first(call: LowRankCall, outs: Outs) -> list[Tensor]:
+    """PyTorch does each product, and a kernel scales and adds it."""
+    y, out = call.x, outs[0]
+    for product, scaling in zip(call.products(), call.scalings):
+        fields = row_fields(y, update=product, gate=scaling, modulated=False)
+        y = out = GATED_RESIDUAL(fields, (out,))[0]
+    return [y]
+
+
+LOW_RANK = Operator("low_rank", LowRankCall)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ditfuse.ops import low_rank
+from ditfuse.ops.low_rank import LOW_RANK
+from ditfuse.runtime.tally import counting
+from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits
+from tests.support.tensors import DTYPES, SEEDS, maker
+
+
+def eager(x, down, up, ranks, scalings):
+    for own_down, own_up, scaling in zip(down.split(ranks, -1), up.split(ranks, -1), scalings):
+        x = x + F.linear(own_down.contiguous(), own_up.contiguous()) * scaling
+    return x
+
+
+def operands(make, rows, columns, ranks):
+    scalings = tuple(0.3 + 0.4 * place for place in range(len(ranks)))
+    return make(*rows, columns), make(*rows, sum(ranks)), make(columns, sum(ranks)), ranks, scalings
+
+
+@given(
+    rows=st.sampled_from([(1,), (2, 8), (70,)]),
+    columns=st.sampled_from([5, 64, 136]),
+    ranks=st.lists(st.sampled_from([1, 4, 16, 40]), min_size=1, max_size=5).map(tuple),
+    element=DTYPES,
+    seed=SEEDS,
+)
+def test_any_shape(device, rows, columns, ranks, element, seed):
+    """With quarters as factors, every order of addition has the same result."""
+    torch.manual_seed(seed)
+    x, down, up, *rest = operands(maker(device, element), rows, columns, ranks)
+    call = x, (down * 4).round() / 4, (up * 4).round() / 4, *rest
+    assert_agree(lambda: LOW_RANK(call, (None,)), lambda: eager(*call))
+
+
+def test_pytorch_multiplies_where_its_order_differs(device, auto_has_kernels, monkeypatch):
+    make = maker(device, torch.bfloat16)
+    with as_on_gpu(), counting() as tally:
+        call = operands(make, (64,), 128, (32, 16))
+        assert_same_bits(LOW_RANK(call, (None,)), eager(*call))
+        assert (tally.fused, tally.reasons) == (1, {})
+        linear = F.linear
+        monkeypatch.setattr(
+            F, "linear", lambda x, w: linear(x[..., :8], w[:, :8]) + linear(x[..., 8:], w[:, 8:])
+        )
+        call = operands(make, (65,), 128, (32,))
+        due = eager(*call)
+        assert_same_bits(LOW_RANK(call, call[:1]), due)
+    assert ["product of rank 32 differs" in reason for reason in tally.reasons] == [True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [4, 16, 32, 64, 128, 256])
+def test_the_usual_products_are_pytorchs(rank):
+    shapes = [(4608, 27648), (4096, 3072), (512, 3072), (77, 18432), (32760, 1536)]
+    for dtype in (torch.bfloat16, torch.float16):
+        device = torch.device("cuda", 0)
+        assert [
+            s for s in shapes if not low_rank.has_pytorch_product(device, *s, rank, dtype)
+        ] == []

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torchao.quantization import Float8Tensor, PerRow, PerTensor
+
+from ditfuse.ops.quantise import QUANTISE
+from tests.support.bits import assert_agree
+from tests.support.tensors import DTYPES, ROW_LAYOUTS, SEEDS, VALUES, laid_out, values
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="needs fp8"
+)
+
+
+def quantised(x, per_row, least=None, most=None):
+    return QUANTISE((x, per_row, least or 0.0, most or math.inf), (None, None))
+
+
+def by_torchao(x, per_row, least=None, most=None):
+    granularity = PerRow() if per_row else PerTensor()
+    y = Float8Tensor.from_hp(x, granularity=granularity, hp_value_lb=least, hp_value_ub=most)
+    return y.qdata.flatten(0, -2), y.scale.reshape(-1, 1)
+
+
+@pytest.mark.parametrize("per_row", [True, False], ids=["row", "tensor"])
+@pytest.mark.parametrize("bounds", [(None, None), (1e-12, 1.5)])
+def test_matches_torch_as_torchao_runs_it(device, dtype, per_row, bounds):
+    if (device, dtype) == ("cpu", torch.float32):
+        pytest.skip("a CPU divides by 448, where CUDA multiplies by its reciprocal")
+    x = values((2, 3, 1100), dtype, device, "outlier channels") / 100
+    x[0, 1] = 0
+    assert_agree(lambda: quantised(x, per_row, *bounds), lambda: by_torchao(x, per_row, *bounds))
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 3), st.sampled_from([1, 16, 50, 1040])),
+    per_row=st.booleans(),
+    scale=st.sampled_from([1.0, 1e-38, 1e-20, 1e25]),
+    element=DTYPES,
+    kind=VALUES,
+    layout=ROW_LAYOUTS,
+    seed=SEEDS,
+)
+def test_any_shape(device, shape, per_row, scale, element, kind, layout, seed):
+    torch.manual_seed(seed)
+    x = laid_out(values(shape, element, device, kind) * scale, layout)
+    assert_agree(lambda: quantised(x, per_row))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("per_row", [True, False], ids=["row", "tensor"])
+def test_every_bf16_value_at_many_scales(per_row):
+    x = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.bfloat16)
+    peaks = x[x.isfinite() & (x > 0)][::17, None]
+    x = torch.where(x.abs() <= peaks, x, peaks)
+    for part in [x] if per_row else x[::40].split(1):
+        assert_agree(lambda x=part: quantised(x, per_row), lambda x=part: by_torchao(x, per_row))
