@@ -26,8 +26,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _is_left_to_a_gpu(item):
+    """The interpreter is slow, and the order of `patch` and a feature is the same for all families."""
+    order = getattr(item, "callspec", None) and item.callspec.params.get("order")
+    return (
+        order == "before" and item.path.parent.name == "models" and item.path.stem != "test_flux2"
+    )
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        if _is_left_to_a_gpu(item):
+            item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

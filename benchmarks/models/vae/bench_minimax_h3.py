@@ -3,6 +3,6 @@ from ditfuse.models.vae import minimax_h3, minimax_h3_image  # noqa: F401  It ti
 from ditfuse.samples.autoencoders import AUTOENCODERS
 
 CASES = [
-    decoding("544p, 124 frames", AUTOENCODERS["minimax-h3"], compile=compile_decoder, rounds=1),
+    decoding("544p, 124 frames", AUTOENCODERS["minimax-h3"], compile=compile_decoder, rounds=3),
     decoding("1024²", AUTOENCODERS["minimax-h3-image"], rounds=3),
 ]

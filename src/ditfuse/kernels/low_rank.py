@@ -11,6 +11,15 @@ from ditfuse.kernels.stages.arithmetic import rounded, times
 
 
 @triton.jit
+def _factors(
+    downs: tl.tensor, ups: tl.tensor, first: tl.tensor, end: tl.tensor, RANKS: tl.constexpr
+) -> tl.tuple:
+    rank = first + tl.arange(0, RANKS)
+    left = tl.load(downs + rank[None, :], mask=rank[None, :] < end, other=0.0)
+    return left, tl.load(ups + rank[:, None], mask=rank[:, None] < end, other=0.0)
+
+
+@triton.jit
 def low_rank_kernel(
     x: tl.tuple,
     down: tl.tuple,
@@ -38,13 +47,14 @@ def low_rank_kernel(
     ranks = bounds[len(bounds) - 1]
     downs = down[0] + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * ranks
     ups = up[0] + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * ranks
+    firsts = ()  # All adapters' first ranks are asked for at once, so that their waits overlap.
     for adapter in tl.static_range(len(scalings)):
-        product = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-        for start in tl.range(0, bounds[adapter + 1] - bounds[adapter], RANKS, num_stages=1):
-            rank = bounds[adapter] + tl.multiple_of(start, RANKS) + tl.arange(0, RANKS)
-            within = rank < bounds[adapter + 1]
-            left = tl.load(downs + rank[None, :], mask=within[None, :], other=0.0)
-            right = tl.load(ups + rank[:, None], mask=within[:, None], other=0.0)
+        firsts += (_factors(downs, ups, bounds[adapter], bounds[adapter + 1], RANKS),)
+    for adapter in tl.static_range(len(scalings)):
+        product = tl.dot(firsts[adapter][0], firsts[adapter][1])
+        for start in tl.range(RANKS, bounds[adapter + 1] - bounds[adapter], RANKS, num_stages=1):
+            first = bounds[adapter] + tl.multiple_of(start, RANKS)
+            left, right = _factors(downs, ups, first, bounds[adapter + 1], RANKS)
             product = tl.dot(left, right, product)
         y += times(rounded(product, y.dtype), scalings[adapter])
     tl.store(out[0] + offsets, y, mask=present)

@@ -12,7 +12,7 @@ from ditfuse.runtime.call import Plan, Result
 from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer, ceil_div
 from ditfuse.runtime.operator import Operator
 
-UNITS = 512
+UNITS = 256
 """A program's share, in units of 8 values."""
 
 

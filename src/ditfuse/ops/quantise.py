@@ -27,7 +27,6 @@ from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.trial import congruent
 
 FP8 = torch.float8_e4m3fn
-COLUMNS, WARPS = 1024, 4
 _FP8_MAX = torch.finfo(FP8).max
 _MOST_PEAKS = 1024
 _FLOATS: Operand = (Pointer(torch.float32, True), ())
@@ -73,7 +72,9 @@ class QuantiseCall(NamedTuple):
             return "its rows are strided"
         strides = broadcast_strides(x, x.dim())
         rows = Rows(x.shape, [strides])
-        tile = Tile(max(TILE_ELEMENTS // COLUMNS, 1), COLUMNS, VECTOR_BYTES, WARPS)
+        # With more threads, fewer long rows are on their way, and those stay in the cache.
+        columns, warps = (2048, 8) if rows.width > 4096 else (1024, 4)
+        tile = Tile(max(TILE_ELEMENTS // columns, 1), columns, VECTOR_BYTES, warps)
         blocks, source = ceil_div(rows.count, tile.rows), operand(x, rows.strides(strides))
         extent, peaks = rows.extent(tile)[:3], min(blocks, _MOST_PEAKS)
         target = (Pointer(FP8, out.data_ptr() % VECTOR_BYTES == 0), ())
@@ -84,11 +85,11 @@ class QuantiseCall(NamedTuple):
             (Pointer(torch.float32, False), ()),
         ]
         arguments = (extent, Integer(peaks, 32), (self.least, self.most), _MOST_PEAKS, *tile[:2])
-        launch = Launch(quantise_kernel, blocks, WARPS, operands, arguments)
+        launch = Launch(quantise_kernel, blocks, warps, operands, arguments)
         if self.per_row:
             return Plan(launch, elementwise=True, resizings=_resizings)
         search = Launch(
-            peaks_kernel, peaks, WARPS, [source, _FLOATS], (extent, Integer(blocks, 32), *tile[:2])
+            peaks_kernel, peaks, warps, [source, _FLOATS], (extent, Integer(blocks, 32), *tile[:2])
         )
         both = Launches([(search, (0, -1)), (launch, (0, -1, 1, 2))], [peaks])
         return Plan(both, elementwise=True, resizings=_resizings)
