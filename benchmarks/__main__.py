@@ -80,7 +80,9 @@ def first_calls(cases: list[tuple[Path, Any]], timed: bool) -> dict[str, dict[st
 
 
 def measure(cases: list[tuple[Path, Any]], output: Path, brief: bool) -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in ("torch", "triton", "diffusers")}
+    versions = {
+        name: metadata.version(name) for name in ("torch", "triton", "diffusers", "transformers")
+    }
     start = time.monotonic()
     found: dict[str, Any] = {}
     results = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": found}

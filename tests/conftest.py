@@ -121,4 +121,4 @@ def _large_tiles(request, monkeypatch):
         ):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)
         monkeypatch.setattr("ditfuse.ops.dequantise.UNITS", 2**16)
-        monkeypatch.setattr("ditfuse.ops.low_rank.TILE", (64, 2048, 32))
+        monkeypatch.setattr("ditfuse.ops.low_rank.TILE", (64, 2048))

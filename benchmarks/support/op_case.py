@@ -47,6 +47,7 @@ class OpCase:
     keywords: Callable[..., dict[str, Any]] | None = None
     """Our op's arguments, made from the inputs outside the timing, as the peers' are."""
     share_read: float = 1.0  # Of the inputs' bytes; the rest is discarded unread.
+    kind: str = "op"  # It decides the table.
 
     def bytes_moved(self, inputs: Sequence[Tensor]) -> int:
         written = sum(tensor.nbytes for tensor in tree_leaves(self.eager(*inputs)))
@@ -81,7 +82,7 @@ class OpCase:
         sets += [self.inputs() for _ in range(timing.rotations(moved) - 1)]
         expected = tree_leaves(self.eager(*sets[0]))
         record: dict[str, Any] = {
-            "kind": "op",
+            "kind": self.kind,
             "megabytes": moved / 1e6,
             "copy_us": timing.copy_time(moved),
             "extra_bytes": _extra_memory(self.bind(*sets[0])),

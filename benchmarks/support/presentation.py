@@ -207,6 +207,8 @@ def tables(results: Results) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     ops, steps = _cases(results, "op"), _cases(results, "step")
     found = {"machine": f"Measured in one run on an {results['device']}, with {versions}."}
+    if maps := _cases(results, "map op"):
+        found["maps"] = _op_tables(maps)["ops"].partition("\n\n")[0]
     if parts := _cases(results, "part"):
         found |= _part_tables(parts)
     simple = {"idle": _idle_table, "weights": _weights_table}
@@ -232,6 +234,8 @@ def chart(results: Results, path: Path) -> None:
             key: [c["stock"]["step_ms"] / c[key]["step_ms"] for c in steps.values()]
             for key in _STEP_CONTENDERS
         }
+    elif not _cases(results, "op"):
+        return
     else:
         names, label = list(ops := _cases(results, "op")), "Share of a copy's speed"
         bars = {"ditfuse": [_share(case) for case in ops.values()]}
@@ -265,14 +269,41 @@ def filled(text: str, sections: dict[str, str]) -> str:
     )
 
 
-# Each page, with the results that fill it.
-PAGES = {"benchmarks.md": "benchmarks.json", "benchmarks-newest.md": "benchmarks-newest.json"}
+# Each page, with the results that fill it, by the prefix of their sections' names.
+PAGES = {
+    "benchmarks.md": {"": "benchmarks.json"},
+    "benchmarks-newest.md": {"": "benchmarks-newest.json"},
+    "benchmarks-pipelines.md": {
+        "": "benchmarks-pipelines.json",
+        "newest_": "benchmarks-pipelines-newest.json",
+    },
+}
+_DENOISER_KINDS = ("step", "op", "idle")
+
+
+def page_text(page: Path) -> str:
+    """The page with the tables of its stored results."""
+    sections = {
+        prefix + name: text
+        for prefix, stored in PAGES[page.name].items()
+        for name, text in tables(json.loads((page.parent / stored).read_text())).items()
+    }
+    return filled(page.read_text(), sections)
 
 
 def publish(source: Path, repository: Path, newest: bool) -> None:
-    text, docs = source.read_text(), repository / "docs"
-    page, stored = (docs / name for name in list(PAGES.items())[newest])
-    page.write_text(filled(page.read_text(), tables(json.loads(text))))
-    stored.write_text(text)
-    if not newest:
-        chart(json.loads(text), docs / "benchmarks.svg")
+    """Stores the denoisers' results and the pipelines' apart, so that each can be run alone."""
+    results, docs = json.loads(source.read_text()), repository / "docs"
+    for stem, denoisers in (("benchmarks", True), ("benchmarks-pipelines", False)):
+        cases = {
+            name: case
+            for name, case in results["cases"].items()
+            if (case["kind"] in _DENOISER_KINDS) == denoisers
+        }
+        if cases:
+            text = json.dumps(results | {"cases": cases}, indent=1, ensure_ascii=False)
+            (docs / f"{stem}{'-newest' * newest}.json").write_text(text + "\n")
+    for page in PAGES:
+        (docs / page).write_text(page_text(docs / page))
+    if _cases(results, "step") and not newest:
+        chart(results, docs / "benchmarks.svg")

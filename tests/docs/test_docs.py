@@ -1,7 +1,6 @@
 """Runs the manual's code blocks and the examples. A tiny pipeline stands in for any download."""
 
 import functools
-import json
 import re
 import runpy
 import sys
@@ -73,11 +72,11 @@ def test_the_reference_names_every_public_name():
     assert [name for name in ditfuse.__all__ if f"{name}(" not in text] == []
 
 
-@pytest.mark.parametrize(("page", "stored"), presentation.PAGES.items())
-def test_the_benchmark_tables_come_from_the_stored_results(page, stored):
-    text, results = ((ROOT / "docs" / name).read_text() for name in (page, stored))
-    assert "<!-- steps -->" in text
-    assert presentation.filled(text, presentation.tables(json.loads(results))) == text
+@pytest.mark.parametrize("name", presentation.PAGES)
+def test_the_benchmark_tables_come_from_the_stored_results(name):
+    page = ROOT / "docs" / name
+    assert "<!-- machine -->" in page.read_text()
+    assert presentation.page_text(page) == page.read_text()
 
 
 def test_the_block_example(capsys):

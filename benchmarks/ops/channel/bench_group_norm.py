@@ -11,6 +11,7 @@ CASES = [
         functools.partial(lambda c, n: [noise(1, c, n, n), noise(c), noise(c)], channels, side),
         lambda x, weight, bias: group_norm(x, 32, weight, bias, activation="silu"),
         lambda x, weight, bias: F.silu(F.group_norm(x, 32, weight, bias)),
+        kind="map op",
     )
     for channels, side in ((128, 1024), (512, 128))
 ]

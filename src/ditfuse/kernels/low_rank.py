@@ -30,11 +30,11 @@ def low_rank_kernel(
     tiles_across: tl.tuple,
     bounds: tl.tuple,
     scalings: tl.tuple,
+    RANKS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    RANKS: tl.constexpr,
 ) -> None:
-    """Adapter i has the ranks from `bounds[i]` to `bounds[i + 1]`."""
+    """Adapter i has the ranks from `bounds[i]` to `bounds[i + 1]`, padded to `RANKS[i]`."""
     tile_row, tile_column = divide_index(tl.program_id(0), tiles_across)
     row, column = (
         tile_row * ROWS + tl.arange(0, ROWS),
@@ -47,14 +47,10 @@ def low_rank_kernel(
     ranks = bounds[len(bounds) - 1]
     downs = down[0] + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * ranks
     ups = up[0] + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * ranks
-    firsts = ()  # All adapters' first ranks are asked for at once, so that their waits overlap.
+    factors = ()  # All are asked for at once, so that their waits overlap.
     for adapter in tl.static_range(len(scalings)):
-        firsts += (_factors(downs, ups, bounds[adapter], bounds[adapter + 1], RANKS),)
+        factors += (_factors(downs, ups, bounds[adapter], bounds[adapter + 1], RANKS[adapter]),)
     for adapter in tl.static_range(len(scalings)):
-        product = tl.dot(firsts[adapter][0], firsts[adapter][1])
-        for start in tl.range(RANKS, bounds[adapter + 1] - bounds[adapter], RANKS, num_stages=1):
-            first = bounds[adapter] + tl.multiple_of(start, RANKS)
-            left, right = _factors(downs, ups, first, bounds[adapter + 1], RANKS)
-            product = tl.dot(left, right, product)
+        product = tl.dot(factors[adapter][0], factors[adapter][1])
         y += times(rounded(product, y.dtype), scalings[adapter])
     tl.store(out[0] + offsets, y, mask=present)

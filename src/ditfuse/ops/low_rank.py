@@ -22,14 +22,20 @@ from ditfuse.runtime.launch import (
     Pointer,
     ceil_div,
     divisor,
+    power_of_two,
     vectored,
 )
 from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.trial import congruent
 
-TILE, WARPS = (64, 128, 32), 8
-"""Rows, columns and ranks."""
+TILE, WARPS = (64, 128), 8
+MOST_RANKS = 256
+"""In one pass, when padded. Their factors must fit the shared memory of any GPU."""
 FEWEST_ROWS = 16  # For fewer, the library often does without tensor cores.
+
+
+def padded(rank: int) -> int:
+    return max(power_of_two(rank), 16)
 
 
 class LowRankCall(NamedTuple):
@@ -72,7 +78,8 @@ class LowRankCall(NamedTuple):
         x = self.x
         rows, columns = x.numel() // x.shape[-1], x.shape[-1]
         dense = all(tensor.is_contiguous() for tensor in (*self[:3], *outs))
-        if not (dense and x.element_size() == 2 and FEWEST_ROWS <= rows < 2**30):
+        fits = FEWEST_ROWS <= rows < 2**30 and sum(map(padded, self.ranks)) <= MOST_RANKS
+        if not (dense and fits and x.element_size() == 2):
             return Plan(None, in_parts=_products_first)
         probes = [
             Probe(f"product of rank {rank}", has_pytorch_product, (rows, columns, rank, x.dtype))
@@ -89,7 +96,13 @@ def _launch(call: LowRankCall, out: Tensor) -> Launch:
     operands = [(Pointer(t.dtype, t.data_ptr() % VECTOR_BYTES == 0), ()) for t in (*call[:3], out)]
     bounds = tuple(vectored(bound, 8, 32) for bound in accumulate(call.ranks, initial=0))
     sizes = Integer(rows, 32), vectored(columns, 8, 32), divisor(across, 32)
-    arguments = (*sizes, bounds, tuple(map(float, call.scalings)), *TILE)
+    arguments = (
+        *sizes,
+        bounds,
+        tuple(map(float, call.scalings)),
+        tuple(map(padded, call.ranks)),
+        *TILE,
+    )
     return Launch(low_rank_kernel, ceil_div(rows, TILE[0]) * across, WARPS, operands, arguments)
 
 

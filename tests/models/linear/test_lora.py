@@ -36,6 +36,17 @@ class TestLora(CopyableContract):
             assert not torch.equal(*outputs[-2:])
         assert report(rig.twin).reasons == {}
 
+    def test_high_ranks_take_several_passes(self, rig, calls, monkeypatch):
+        def load(model):
+            for name in "abc":
+                add_lora(model, name)
+            model.set_adapters([*"abc"])
+
+        monkeypatch.setattr("ditfuse.models.linear.lora.MOST_RANKS", 32)
+        rig.enable(load, "after")
+        rig.assert_same()
+        assert [call[3] for call in calls[:2]] == [(4, 4), (4,)]
+
     @pytest.mark.filterwarnings("ignore:.*lora_bias")
     @pytest.mark.parametrize("oddity", ["fp32", "bias", "tensor scaling", "dropout"])
     def test_an_odd_adapter_between_two_usual_ones(self, rig, oddity):

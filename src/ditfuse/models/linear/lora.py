@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import gated
 from ditfuse.models.parts.mlp import is_idle
-from ditfuse.ops.low_rank import LOW_RANK
+from ditfuse.ops.low_rank import LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching.recipe import Declined, LayerRecipe
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
@@ -63,6 +63,8 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         x = layer._cast_input_dtype(x, downs[name].weight.dtype)
         down = downs[name](x if may_skip(dropout, nn.Identity) or is_idle(dropout) else dropout(x))
         if _is_plain_product(up, scaling, down, y):
+            if waiting and sum(padded(w[0].shape[-1]) for w in (*waiting, [down])) > MOST_RANKS:
+                y, ours = _with_products(y, waiting, ours), True
             waiting.append((down, up.weight, scaling))
             continue
         y, product = _with_products(y, waiting, ours), up(down)
