@@ -27,18 +27,21 @@ settings.load_profile("seeded")
 
 
 def _is_left_to_a_gpu(item):
-    """The interpreter is slow, and the order of `patch` and a feature is the same for all families."""
+    """The interpreter is too slow for every contract on every model, unless THOROUGH is set."""
+    if HAS_GPU or os.environ.get("THOROUGH"):
+        return False
+    wanted = getattr(item.cls, "without_a_gpu", None)
+    if wanted is not None and not any(words in item.name for words in wanted):
+        return True
     order = getattr(item, "callspec", None) and item.callspec.params.get("order")
-    return (
-        order == "before" and item.path.parent.name == "models" and item.path.stem != "test_flux2"
-    )
+    return order == "before" and item.path.stem not in ("test_flux2", "test_lora", "test_casting")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if _is_left_to_a_gpu(item):
-            item.add_marker(pytest.mark.gpu)
-        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="runs on a GPU, or with THOROUGH=1"))
+        elif item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

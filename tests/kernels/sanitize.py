@@ -2,9 +2,38 @@
 
 import torch
 
+from ditfuse.ops.block_formats import FORMATS
+from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
+from ditfuse.ops.channel.group_norm import group_norm
+from ditfuse.ops.dequantise import DEQUANTISE
+from ditfuse.ops.low_rank import LOW_RANK
+from ditfuse.ops.quantise import QUANTISE
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime.choice import backend
 from tests.support.every_op import EVERY_OP
+
+
+def _ops_of_recipes():
+    def noise(*shape):
+        return torch.randn(shape).bfloat16().cuda()
+
+    maps, channels = noise(2, 20, 3, 7, 9), noise(20)
+    stages = {"norm": "unit", "padding": (1, 1, 1, 1, 2, 0), "out_axes": (0, 2, 3, 4, 1)}
+    call = ChannelCall(
+        maps, channels, maps, None, channels, None, maps[:, :, :2].clone(), True, **stages
+    )
+    CHANNEL_WITH_SUM(call, (None, None))
+    CHANNEL(
+        ChannelCall(maps, doubles_space=True, padding=(1, 1, 1, 1), space_mode="reflect"), (None,)
+    )
+    group_norm(noise(1, 6, 173, 181), 2)
+    for name, form in FORMATS.items():
+        data = torch.zeros(3, 5 * form.size, dtype=torch.uint8).cuda()
+        DEQUANTISE((data, name, torch.bfloat16), (None,))
+    for per_row in (True, False):
+        QUANTISE((noise(3, 7, 1100), per_row, 0.0, 1e30), (None, None))
+    LOW_RANK((noise(37, 72), noise(37, 44), noise(72, 44), (4, 40), (1.0, 0.5)), (None,))
+
 
 if __name__ == "__main__":
     with backend("triton"):
@@ -14,4 +43,5 @@ if __name__ == "__main__":
             for op in EVERY_OP.values():
                 op(x, weight)
             modulate(x, x[0].clone(), index=torch.full(shape[:2], 10**6).cuda())
+        _ops_of_recipes()
     torch.cuda.synchronize()

@@ -3,16 +3,18 @@
 import functools
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ditfuse.patching import forwards, search, steps
 from ditfuse.patching.forwards import MARK
-from ditfuse.patching.recipe import Recipe
 from ditfuse.patching.skipping import has_torch_hooks
 from ditfuse.runtime.tally import Tally
+
+if TYPE_CHECKING:  # It loads PyTorch's compiler.
+    from ditfuse.patching.recipe import Recipe
 
 _live: "weakref.WeakSet[Patch]" = weakref.WeakSet()
 
@@ -101,7 +103,7 @@ class Patch:
                 entries.append((owner, name))
         return entries
 
-    def _recipes(self) -> list[Recipe]:
+    def _recipes(self) -> list["Recipe"]:
         own = [recipe for family in self.loaded_families() for recipe in family.recipes]
         return own + search.layer_recipes()
 

@@ -5,6 +5,7 @@ from tests.models.vae.contract import Contract
 
 class TestHunyuanVideo(Contract):
     family, sample = FAMILY, AUTOENCODERS["hunyuan-video"]
+    without_a_gpu = ("installed_code", "no_fallback", "hooks_see")
 
     def enable_small_tiles(self, vae):
         vae.enable_tiling(8, 8, None, 8, 8)
