@@ -107,6 +107,8 @@ def on_pipeline(
         with _blaming(source, *(ValueError, TypeError) if label == "stock" else ()):
             pipeline.set_progress_bar_config(disable=True)
             draw(num_inference_steps=_WARM_UP_STEPS)
+            if torch.cuda.is_available():  # The self-checks of a first call need memory too.
+                torch.cuda.reset_peak_memory_stats()
             pipeline.set_progress_bar_config(desc=f"{label:7}")
             with _timing_parts(pipeline) as parts:
                 start, frames = now(), draw()

@@ -57,6 +57,8 @@ def _feed_forward(module: Any, hidden_states: Floats) -> Tensor:
     for layer in module.net:
         if may_skip(layer, activations.GELU):
             x = projected_gelu(layer.proj, x, layer.approximate)
+        elif may_skip(layer, activations.SwiGLU) and _has_plain_silu(layer, x):
+            x = _gated(layer.proj(x))
         elif not is_idle(layer):
             x = layer(x)
     return x
@@ -64,9 +66,17 @@ def _feed_forward(module: Any, hidden_states: Floats) -> Tensor:
 
 @Recipe(activations, "SwiGLU", reviewed="bd17a962")
 def _swiglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
-    if hidden_states.device.type == "npu" or not may_skip(module.activation, nn.SiLU):
+    if not _has_plain_silu(module, hidden_states):
         return Declined("its activation has a hook, was replaced, or is an NPU's own")
-    up, gate = module.proj(hidden_states).chunk(2, -1)
+    return _gated(module.proj(hidden_states))
+
+
+def _has_plain_silu(module: Any, x: Tensor) -> bool:
+    return may_skip(module.activation, nn.SiLU) and (x.is_cuda or x.device.type != "npu")
+
+
+def _gated(both: Tensor) -> Tensor:
+    up, gate = both.chunk(2, -1)
     return gated_silu(gate, up)
 
 

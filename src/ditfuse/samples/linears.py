@@ -64,6 +64,8 @@ def as_float8(model: Any, names: Sequence[str], per_row: bool) -> None:
 
     granularity = PerRow() if per_row else PerTensor()
     for layer in map(model.get_submodule, names):
+        if layer.in_features % 16 or layer.out_features % 16:
+            continue
         weight = Float8Tensor.from_hp(
             layer.weight.detach(),
             granularity=granularity,

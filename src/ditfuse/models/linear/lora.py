@@ -13,43 +13,50 @@ from ditfuse.patching.recipe import Declined, LayerRecipe
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 
+Product = tuple[Tensor, Tensor, int, float]
+"""An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
 
-def _is_plain_product(up: Any, scaling: object, down: Tensor, y: Tensor) -> bool:
-    """Whether a kernel may do `up(down) * scaling`, from the weight alone."""
-    if not (type(scaling) in (float, int) and may_skip(up, nn.Linear)):
-        return False
-    weight, bias = up._parameters.get("weight"), up._parameters.get("bias", up)
-    return (
-        bias is None
-        and type(weight) is nn.Parameter
+
+def _plain_factor(up: nn.Module, down: Tensor, y: Tensor) -> Tensor | None:
+    """The weight of `up`, if a kernel may do `up(down)` from that alone."""
+    weight, shape = up._parameters.get("weight"), y.shape
+    if (
+        type(weight) is nn.Parameter
+        and up._parameters.get("bias", up) is None
+        and may_skip(up, nn.Linear)
         and weight.dtype == down.dtype == y.dtype
-        and y.dim() > 1
-        and y.shape == (*down.shape[:-1], len(weight))
+        and len(shape) > 1
+        and (shape[:-1], shape[-1]) == (down.shape[:-1], weight.shape[0])
         and weight.is_contiguous() & down.is_contiguous() & y.is_contiguous()
-    )
+    ):
+        return weight
+    return None
 
 
-def _with_products(y: Tensor, waiting: list[tuple[Tensor, Tensor, float]], ours: bool) -> Tensor:
+def _with_products(y: Tensor, waiting: list[Product], ours: bool) -> Tensor:
     """It empties `waiting`, and overwrites y if that is `ours`."""
     if not waiting:
         return y
-    downs, ups, scalings = zip(*waiting)
+    downs, ups, ranks, scalings = zip(*waiting)
     waiting.clear()
-    down, up = (torch.cat(parts, -1) if len(parts) > 1 else parts[0] for parts in (downs, ups))
-    call = (y, down, up, tuple([weight.shape[1] for weight in ups]), scalings)
-    return LOW_RANK(call, (y if ours else None,))[0]
+    down, up = (torch.cat(downs, -1), torch.cat(ups, -1)) if len(ups) > 1 else (downs[0], ups[0])
+    return LOW_RANK((y, down, up, ranks, scalings), (y if ours else None,))[0]
 
 
 @LayerRecipe(
-    stock, "Linear", "LoRA", restates=["LoraLayer._check_forward_args"], reviewed="0dfbe664"
+    stock,
+    "Linear",
+    "LoRA",
+    restates=["LoraLayer._check_forward_args", "LoraLayer._cast_input_dtype"],
+    reviewed="d7df8517",
 )
 def lora(layer: Any, x: Any) -> Tensor | Declined:
     if layer.disable_adapters or layer.merged:
         return Declined("")
     modules = layer._modules  # `getattr` takes a microsecond for each.
-    downs, ups, dropouts = (modules[name]._modules for name in ("lora_A", "lora_B", "lora_dropout"))
+    downs, ups = modules["lora_A"]._modules, modules["lora_B"]._modules
     adapters = [name for name in layer.active_adapters if name in downs]
-    if any(name in layer.lora_variant for name in adapters):
+    if not layer.lora_variant.keys().isdisjoint(adapters):
         return Declined("it has a DoRA or another variant")
 
     base = modules["base_layer"]
@@ -57,22 +64,27 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     dtype = y.dtype
     # No other code has seen the result of these, so it may be overwritten.
     ours = (type(base) is nn.Linear or type(base).__name__ == "GGUFLinear") and not is_altered(base)
-    waiting: list[tuple[Tensor, Tensor, float]] = []
+    waiting: list[Product] = []
+    room = MOST_RANKS
     for name in adapters:
-        up, dropout, scaling = ups[name], dropouts[name], layer.scaling[name]
-        x = layer._cast_input_dtype(x, downs[name].weight.dtype)
+        up, scaling = ups[name], layer.scaling[name]
+        dropout, wanted = modules["lora_dropout"]._modules[name], downs[name].weight.dtype
+        x = x if x.dtype == wanted else layer._cast_input_dtype(x, wanted)
         down = downs[name](x if may_skip(dropout, nn.Identity) or is_idle(dropout) else dropout(x))
-        if _is_plain_product(up, scaling, down, y):
-            if waiting and sum(padded(w[0].shape[-1]) for w in (*waiting, [down])) > MOST_RANKS:
-                y, ours = _with_products(y, waiting, ours), True
-            waiting.append((down, up.weight, scaling))
+        if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:
+            rank = down.shape[-1]
+            room -= (size := padded(rank))
+            if room < 0 and waiting:
+                y, ours, room = _with_products(y, waiting, ours), True, MOST_RANKS - size
+            waiting.append((down, weight, rank, scaling))
             continue
         y, product = _with_products(y, waiting, ours), up(down)
         # A compiled hot-swap keeps its scalings in tensors.
         usual = not isinstance(scaling, Tensor) or (scaling.is_cuda and scaling.dim() == 0)
         usual = usual and y.dtype in KERNEL_DTYPES and product.dtype in KERNEL_DTYPES
         y, ours = gated(y, product, scaling) if usual else y + product * scaling, True
-    return _with_products(y, waiting, ours).to(dtype)
+    y = _with_products(y, waiting, ours)
+    return y if y.dtype == dtype else y.to(dtype)
 
 
 RECIPES = [lora]

@@ -27,7 +27,7 @@ def is_idle(module: nn.Module) -> bool:
 
 def is_usual(x: Tensor) -> bool:
     """Whether an activation's kernel gives `x` the dtype and strides that PyTorch would."""
-    in_order = x.is_contiguous() or all(a >= b for a, b in zip(x.stride(), x.stride()[1:]))
+    in_order = x.is_contiguous() or sorted(strides := x.stride(), reverse=True) == [*strides]
     return in_order and x.dtype in KERNEL_DTYPES
 
 
