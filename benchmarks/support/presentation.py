@@ -206,7 +206,7 @@ def tables(results: Results) -> dict[str, str]:
     """Markdown by section name."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     ops, steps = _cases(results, "op"), _cases(results, "step")
-    found = {"machine": f"Measured in one run on an {results['device']}, with {versions}."}
+    found = {"machine": f"Measured on an {results['device']}, with {versions}."}
     if maps := _cases(results, "map op"):
         found["maps"] = _op_tables(maps)["ops"].partition("\n\n")[0]
     if parts := _cases(results, "part"):

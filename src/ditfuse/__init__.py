@@ -1,7 +1,7 @@
 """Fused Triton kernels for diffusion models, with the same bits as eager PyTorch."""
 
 from ditfuse import released  # noqa: F401
-from ditfuse.ops.activation import geglu, gelu, silu, swiglu
+from ditfuse.ops.activation import geglu, gelu, glu, silu, swiglu
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
@@ -22,6 +22,7 @@ __all__ = [
     "gated_residual",
     "geglu",
     "gelu",
+    "glu",
     "group_norm",
     "heads_to_tokens",
     "layer_norm",

@@ -13,6 +13,7 @@ import torch
 import ditfuse
 from benchmarks.support import presentation
 from ditfuse.patching import search
+from tests.docs import tables
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import on_kernels
 from tests.support.pipeline import tiny_pipeline
@@ -77,6 +78,10 @@ def test_the_benchmark_tables_come_from_the_stored_results(name):
     page = ROOT / "docs" / name
     assert "<!-- machine -->" in page.read_text()
     assert presentation.page_text(page) == page.read_text()
+
+
+def test_the_table_of_denoisers_comes_from_the_code():
+    assert "| `Flux2Transformer2DModel` |" in tables.page_text() == tables.PAGE.read_text()
 
 
 def test_the_block_example(capsys):

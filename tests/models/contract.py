@@ -30,6 +30,8 @@ from tests.support.bits import assert_same_bits
 
 either_order = pytest.mark.parametrize("order", ["before", "after"])
 
+ESSENTIALS = ("installed_code", "the_search", "no_fallback", "stocks_layouts", "the_demo")
+
 
 @contextlib.contextmanager
 def forbidding_syncs():
@@ -45,6 +47,10 @@ class FamilyContract(NeverWorseContract):
     sample = None
     fuses_whole_model = True  # Whether stock's `fuse_qkv_projections` works.
     left_by_fusing = ()  # The fallbacks that it causes.
+    left_by_casting = ()  # The fallbacks that layerwise casting causes.
+    cacheable = True  # Whether stock's FirstBlockCache knows its blocks.
+    follows_backend = True  # Whether stock's step takes the attention backend that is set.
+    reports_a_processor = True  # Otherwise a subclass of stock's processor stays fused.
     capturable = True  # Whether stock's step can be captured in a CUDA graph.
 
     @pytest.fixture
@@ -53,20 +59,25 @@ class FamilyContract(NeverWorseContract):
 
     @property
     def blocks(self):
-        return [recipe for recipe in self.family.blocks if "Block" in recipe.stock_class.__name__]
+        return [r for r in self.family.blocks if r.stock_class.__name__.endswith("Block")]
 
     def test_recipes_know_the_installed_code(self):
         assert [recipe.stock_class for recipe in self.family.recipes if recipe.outdated()] == []
 
     def test_the_search_names_the_model_and_each_block(self):
-        names = (
-            self.family.model.__name__,
-            *(recipe.stock_class.__name__ for recipe in self.blocks),
-        )
-        assert names in FAMILIES.values()
+        (own,) = (names for names in FAMILIES.values() if names[0] == self.family.model.__name__)
+        blocks = {recipe.stock_class.__name__ for recipe in self.blocks}
+        assert set(own[1:]) <= blocks <= {name for names in FAMILIES.values() for name in names}
 
     def test_same_bits_and_no_fallback(self, device, dtype):
         Rig(self.sample.small(), device, dtype).assert_all_fused()
+
+    def test_no_fallback_with_every_weight_cast(self, rig):
+        """`from_pretrained`, as the other tests load it, may keep some in fp32."""
+        if not rig.stock._keep_in_fp32_modules:
+            pytest.skip("it keeps no weight in fp32")
+        rig.stock.to(torch.bfloat16)
+        rig.assert_all_fused()
 
     @pytest.mark.parametrize("batch", [1, 2])
     def test_linears_get_stocks_layouts_in_stocks_order(self, device, batch, monkeypatch):
@@ -112,6 +123,8 @@ class FamilyContract(NeverWorseContract):
 
     @either_order
     def test_lora_load_scale_swap_unload(self, rig, order):
+        if not hasattr(rig.stock, "add_adapter"):
+            pytest.skip("stock cannot")
         config = LoraConfig(r=2, target_modules=block_linears(rig.stock), init_lora_weights=False)
 
         def swap(model):
@@ -155,7 +168,7 @@ class FamilyContract(NeverWorseContract):
         rig.enable(lambda model: model.set_attention_backend(name.value), order)
         registry._active_backend = active  # So that only the processors' own setting can select it.
         has_backends = hasattr(attentions(rig.stock)[0].processor, "_attention_backend")
-        assert torch.equal(rig.assert_same(), usual) != has_backends
+        assert torch.equal(rig.assert_same(), usual) != (has_backends and self.follows_backend)
 
     @either_order
     @pytest.mark.parametrize("kind", ["model", "sequential", "block_level", "leaf_level"])
@@ -187,7 +200,7 @@ class FamilyContract(NeverWorseContract):
     def test_layerwise_fp8_casting(self, rig, order):
         rig.enable(lambda m: m.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16), order)
         rig.assert_same()
-        assert report(rig.twin).reasons == {}
+        assert [r.partition(":")[0] for r in report(rig.twin).reasons] == [*self.left_by_casting]
 
     def test_fp8_linears(self, rig):
         pytest.importorskip("torchao")
@@ -197,6 +210,8 @@ class FamilyContract(NeverWorseContract):
 
     @either_order
     def test_first_block_cache(self, device, order):
+        if not self.cacheable:
+            pytest.skip("stock cannot")
         rig = self.cacheable_rig(device)
         config = diffusers.FirstBlockCacheConfig(threshold=10.0)
         rig.enable(lambda model: apply_first_block_cache(model, config), order)
@@ -248,8 +263,8 @@ class FamilyContract(NeverWorseContract):
 
         rig.enable(replace, order)
         rig.assert_same()
-        (reason,) = report(rig.twin).reasons
-        assert "its processor is a Halving" in reason
+        named = ["its processor is a Halving" in reason for reason in report(rig.twin).reasons]
+        assert named == [True] * self.reports_a_processor
 
     @either_order
     @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")

@@ -102,6 +102,8 @@ class NeverWorseContract:
 
     def test_one_timestep_for_two_samples_stays_fused(self, rig):
         one = {rig.sample.time_key: rig.inputs[rig.sample.time_key][:1]}
+        if "timestep_indices" in rig.inputs:
+            one["timestep_indices"] = 0 * rig.inputs["timestep_indices"]
         if "pooled_projections" in rig.inputs:
             one["pooled_projections"] = rig.inputs["pooled_projections"][:1]
         if rig.inputs.get("guidance") is not None:
@@ -193,7 +195,7 @@ class NeverWorseContract:
         except RuntimeError as error:
             pytest.skip(f"stock cannot: {str(error)[:60]}")
         assert_same_bits(transformed(twin), expected)
-        assert ["torch.func" in reason for reason in report(rig.twin).reasons] == [True]
+        assert {"torch.func" in reason for reason in report(rig.twin).reasons} == {True}
 
     def test_blocks_compile_as_many_graphs_as_stocks(self, device):
         rig, graphs = Rig(self.sample.small().shallow(10), device), []

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ditfuse.ops.activation import GELU, ActivationCall, geglu, gelu, swiglu
+from ditfuse.ops.activation import GELU, ActivationCall, geglu, gelu, glu, swiglu
 from ditfuse.runtime.choice import backend
 from tests.support import tensors
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
@@ -14,6 +14,7 @@ from tests.support.tensors import assert_fills_exactly, laid_out, maker, values
 
 GATED = {
     "silu": (swiglu, F.silu),
+    "sigmoid": (glu, torch.sigmoid),
     "erf": (geglu, F.gelu),
     "tanh": (
         functools.partial(geglu, approximate="tanh"),
@@ -52,7 +53,7 @@ def test_the_formulas_are_the_true_functions(device, function):
     """The model of CUDA's arithmetic shares the kernel's coefficients, so float64 checks them."""
     (op, eager), x = GATED[function], torch.linspace(-12, 12, 8192, device=device)
     error = on_kernel(lambda: op(x, torch.ones_like(x))) - eager(x.double())
-    assert (error.abs() <= 2e-7 * x.abs()).all()
+    assert (error.abs() <= 2e-7 * (1 if op is glu else x.abs())).all()  # The largest result.
 
 
 @pytest.mark.parametrize("function", GATED)

@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import functools
+import importlib
 import inspect
 import subprocess
 import sys
@@ -320,3 +322,33 @@ print(Block.forward is before[0])
     result = subprocess.run(command, capture_output=True, text=True)
     lines = ["True gated_residual: the backend is set to 'torch'", "True", "True"]
     assert result.stdout.splitlines() == lines, result.stderr
+
+
+def test_a_modular_pipeline_is_patched_once_it_has_its_models(rig):
+    pipeline = diffusers.Flux2KleinAutoBlocks().init_pipeline()
+    with pytest.raises(TypeError, match=r"Call load_components\(\) first"):
+        patch(pipeline)
+    pipeline.update_components(transformer=rig.twin)
+    patch(pipeline)
+    rig.assert_same()
+    assert report(pipeline).fused == report(rig.twin).fused > 0
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_users_copy_of_a_file_is_patched_only_if_it_is_the_same(
+    rig, changed, tmp_path, monkeypatch
+):
+    source = inspect.getsource(flux2.stock).replace("from ...", "from diffusers.")
+    source = source.replace("from ..", "from diffusers.models.")
+    if changed:
+        source = source.replace("self.gate_fn(x[", "self.gate_fn(-x[")
+    name = f"my_flux2_{changed}"
+    (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = importlib.import_module(name).Flux2Transformer2DModel.from_config(rig.stock.config)
+    own.load_state_dict(rig.stock.state_dict(), assign=True)
+    rig.stock, rig.twin = own.to(rig.device), copy.deepcopy(own)
+    with pytest.warns(match="Flux2SwiGLU") if changed else contextlib.nullcontext():
+        patch(rig.twin)
+        rig.assert_same()
+    assert any("code differs" in reason for reason in report(rig.twin).reasons) == changed

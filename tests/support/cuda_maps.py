@@ -73,7 +73,7 @@ def _over_channels(x, step):
     return total.reshape(len(x), 1, *x.shape[2:])
 
 
-def _vector_norm(x, dim=None, keepdim=False):
+def _vector_norm(x, dim=None, keepdim=False, dtype=None):
     if (dim, keepdim, x.dtype) != (1, True, torch.float32):
         return NotImplemented
     return torch.from_numpy(np.sqrt(_over_channels(x, lambda total, v: fma(v, v, total))))

@@ -151,6 +151,15 @@ def _native_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
     return _like(y, x), torch.from_numpy(centre), torch.from_numpy(scale)
 
 
+def _rms_norm(x, shape, weight=None, eps=None):
+    if weight is None or weight.dtype == x.dtype:
+        return _fused_rms_norm(x, shape, weight, eps)[0]
+    variance = _mean(x.float().pow(2), -1, keepdim=True) + (
+        np.finfo(f32).eps if eps is None else eps
+    )
+    return (x.float() * torch.rsqrt(variance) * weight).to(x.dtype)
+
+
 def _fused_rms_norm(x, shape, weight=None, eps=None):
     scale = rms_norm_scale(_rows(x), np.finfo(f32).eps if eps is None else eps)
     y = scale * _rows(x)
@@ -200,7 +209,8 @@ MODELS = {
     torch.native_layer_norm: _native_layer_norm,
     torch._fused_rms_norm: _fused_rms_norm,
     F.layer_norm: lambda *args, **kwargs: _native_layer_norm(*args, **kwargs)[0],
-    F.rms_norm: lambda *args, **kwargs: _fused_rms_norm(*args, **kwargs)[0],
+    F.rms_norm: _rms_norm,
+    torch.sigmoid: functools.partial(_mapped, lambda z: 1 / (1 + np.exp(-z))),
     F.silu: _silu,
     F.gelu: lambda x, approximate="none": _like(_gelu_values(numpy(x), approximate), x),
     torch.tanh: functools.partial(_mapped, _tanh),

@@ -1,6 +1,6 @@
 """One call of each public op, on `x` of shape `[B, S, C]`, for tests that hold for them all."""
 
-from ditfuse.ops.activation import geglu, gelu, silu, swiglu
+from ditfuse.ops.activation import geglu, gelu, glu, silu, swiglu
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import heads_to_tokens, slice_scatter, strided_copy, tokens_to_heads, tril
@@ -38,6 +38,7 @@ EVERY_OP = {
     "swiglu": lambda x, w, out=None: swiglu(x, out=out),
     "geglu": lambda x, w, out=None: geglu(x, w, out=out),
     "gelu": lambda x, w, out=None: gelu(x, approximate="tanh", out=out),
+    "glu": lambda x, w, out=None: glu(x, w, out=out),
     "silu": lambda x, w, out=None: silu(x, out=out),
     "group_norm": lambda x, w, out=None: group_norm(
         x.reshape(-1, 4, x.shape[-1] // 4), 2, w[:4], w[:4], activation="silu", out=out

@@ -1,4 +1,4 @@
-"""The row template: update norm, gate, add, clip, store, norm, scale, shift, store.
+"""The row template: add a branch, update norm, gate, add, clip, store, norm, scale, shift, store.
 
 A stage whose operand is None is compiled out.
 """
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ditfuse.kernels.stages.addressing import address, load, locate, row_offset, store
-from ditfuse.kernels.stages.arithmetic import add, multiply
+from ditfuse.kernels.stages.arithmetic import add, fma, multiply
 from ditfuse.kernels.stages.normalise import finish, statistics
 
 FP16_MAX = tl.constexpr(65504.0)
@@ -69,6 +69,14 @@ def _apply(
 
 
 @triton.jit
+def _addcmul(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    y = fma(a, b, total)
+    if total.dtype == a.dtype and a.dtype == b.dtype:
+        y = y.to(a.dtype)
+    return y
+
+
+@triton.jit
 def row_kernel(
     x: tl.tuple,
     update: "tl.tuple | None",
@@ -83,6 +91,7 @@ def row_kernel(
     bias: "tl.tuple | None",
     update_weight: "tl.tuple | None",
     update_bias: "tl.tuple | None",
+    parallel: "tl.tuple | None",
     residual_out: "tl.tuple | None",
     out: "tl.tuple | None",
     extent: tl.tuple,
@@ -95,6 +104,7 @@ def row_kernel(
     SCALE: tl.constexpr,
     SHIFT: tl.constexpr,
     PLUS_ONE: tl.constexpr,
+    ADDCMUL: tl.constexpr,
     CLIP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -105,14 +115,21 @@ def row_kernel(
 
     if update is not None:
         branch = load(update, tile)
+        if parallel is not None:
+            branch = add(branch, load(parallel, tile))
         if UPDATE_NORM is not None:
             branch = _normalise(
                 branch, update_weight, update_bias, tile, update_numbers, UPDATE_NORM
             )
         if gate is not None:
             factor = _parameter(gate, gate_table, index, choices, tile, GATE)
-            branch = _apply(branch, factor, GATE, MULTIPLY=True)
-        y = add(y, branch).to(residual_out[0].dtype.element_ty)
+        if gate is None:
+            y = add(y, branch)
+        elif ADDCMUL:
+            y = _addcmul(y, branch, factor)
+        else:
+            y = add(y, _apply(branch, factor, GATE, MULTIPLY=True))
+        y = y.to(residual_out[0].dtype.element_ty)
         if CLIP:  # Comparisons, because minimum and maximum would drop a NaN.
             y = tl.where(y > FP16_MAX, FP16_MAX, tl.where(y < -FP16_MAX, -FP16_MAX, y)).to(y.dtype)
         store(residual_out, tile, y)
@@ -124,8 +141,12 @@ def row_kernel(
             factor = _parameter(scale, scale_table, index, choices, tile, SCALE)
             if PLUS_ONE:
                 factor += 1.0
-            y = _apply(y, factor, SCALE, MULTIPLY=True)
+            if not ADDCMUL or shift is None:
+                y = _apply(y, factor, SCALE, MULTIPLY=True)
         if shift is not None:
             offset = _parameter(shift, shift_table, index, choices, tile, SHIFT)
-            y = _apply(y, offset, SHIFT, MULTIPLY=False)
+            if ADDCMUL and scale is not None:
+                y = _addcmul(offset, y, factor)
+            else:
+                y = _apply(y, offset, SHIFT, MULTIPLY=False)
         store(out, tile, y)

@@ -34,16 +34,16 @@ def double_block(
     image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    image, text = hidden_states, encoder_hidden_states
-    y, *parameters = block.norm1(image, emb=temb)
-    t_y, *t_parameters = block.norm1_context(text, emb=temb)
+    options = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
+    return two_streams(block, hidden_states, encoder_hidden_states, temb, temb, options)
 
-    y, t_y, *from_ip_adapter = block.attn(
-        hidden_states=y,
-        encoder_hidden_states=t_y,
-        image_rotary_emb=image_rotary_emb,
-        **(joint_attention_kwargs or {}),
-    )
+
+def two_streams(
+    block: Any, image: Tensor, text: Tensor, emb: Tensor, text_emb: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    y, *parameters = block.norm1(image, emb=emb)
+    t_y, *t_parameters = block.norm1_context(text, emb=text_emb)
+    y, t_y, *from_ip_adapter = block.attn(hidden_states=y, encoder_hidden_states=t_y, **options)
     image = feed_forward(image, y, block.norm2, block.ff, parameters)
     if from_ip_adapter:
         image = gated(image, from_ip_adapter[0])
@@ -62,16 +62,16 @@ def single_block(
     image_rotary_emb: Tables = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    def attention(y: Tensor) -> Tensor:
-        return block.attn(
-            hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
-        )
-
+    options = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
     text, x = encoder_hidden_states.shape[1], joined(encoder_hidden_states, hidden_states)
-    y, gate = block.norm(x, emb=temb)
-    y = block.proj_out(attention_beside_mlp(block, y, attention))
-    x = gated(x, y, *per_sample(gate), clip=True)
+    x = one_stream(block, x, temb, options)
     return x[:, :text], x[:, text:]
+
+
+def one_stream(block: Any, x: Tensor, emb: Tensor, options: dict[str, Any]) -> Tensor:
+    y, gate = block.norm(x, emb=emb)
+    y = attention_beside_mlp(block, y, lambda y: block.attn(hidden_states=y, **options))
+    return gated(x, block.proj_out(y), *per_sample(gate), clip=True)
 
 
 @Recipe(

@@ -41,6 +41,10 @@ from ditfuse.patching.skipping import may_skip
 _UNPAIRED = Declined("a hook on its norm may give the first frame's parameters another dtype")
 
 
+def _replaces_tokens(block: Any) -> bool:
+    return "TokenReplace" in type(block).__name__
+
+
 def _first_frame_index(x: Tensor, tokens: int, usual: Tensor, replaced: Tensor) -> Tensor:
     """For each token of `x`, its row of `cat([usual, replaced])`."""
     in_first_frame = torch.arange(x.shape[1], device=x.device) < tokens
@@ -58,7 +62,7 @@ def _double_block(
     num_tokens: int = 0,
 ) -> tuple[Tensor, Tensor] | Declined:
     video, text, index = hidden_states, encoder_hidden_states, None
-    if type(block) is stock.HunyuanVideoTransformerBlock:
+    if not _replaces_tokens(block):
         y, *parameters = block.norm1(video, emb=temb)
     elif not may_skip(block.norm1, stock.HunyuanVideoTokenReplaceAdaLayerNormZero):
         return _UNPAIRED
@@ -98,7 +102,7 @@ def _single_block(
         )
 
     video, x, index = hidden_states.shape[1], joined(hidden_states, encoder_hidden_states), None
-    if type(block) is stock.HunyuanVideoSingleTransformerBlock:
+    if not _replaces_tokens(block):
         y, gate = block.norm(x, emb=temb)
         (gate,) = per_sample(gate)
     elif not may_skip(block.norm, stock.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle):
@@ -119,7 +123,7 @@ def _replacing_norm(
 ) -> tuple[Tensor, ...]:
     x, count = (
         hidden_states,
-        6 if type(module) is stock.HunyuanVideoTokenReplaceAdaLayerNormZero else 3,
+        3 if "Single" in type(module).__name__ else 6,
     )
     usual, replaced = (
         module.linear(module.silu(e)).chunk(count, 1) for e in (emb, token_replace_emb)

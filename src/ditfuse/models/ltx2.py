@@ -248,7 +248,7 @@ def attention(
     logits = None if attn.to_gate_logits is None else attn.to_gate_logits(x)
 
     # The linears run in stock's order, which offloading relies on to fetch weights ahead.
-    perturbs = type(attn.processor) is stock.LTX2PerturbedAttnProcessor
+    perturbs = type(attn.processor).__name__ == "LTX2PerturbedAttnProcessor"
     y = v = attn.to_v(context) if perturbs else x
     if perturbs and all_perturbed is None:
         all_perturbed = perturbation_mask is not None and torch.all(perturbation_mask == 0)

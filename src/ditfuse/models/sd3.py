@@ -1,12 +1,12 @@
 """Stable Diffusion 3 and 3.5."""
 
-import functools
 from typing import Any
 
 import torch.nn.functional as F
 from diffusers.models import SD3Transformer2DModel, attention_processor
 from diffusers.models import attention as stock
-from torch import Tensor, nn
+from diffusers.models.transformers import transformer_sd3
+from torch import Tensor
 
 from ditfuse.models import shared
 from ditfuse.models.parts.attention import (
@@ -52,19 +52,19 @@ def block(
         image = gated(image, y, *per_sample(gate))
         y = block.attn2(hidden_states=second_input, **options)
         parameters = [second_gate, *parameters]
-    image = feed_forward(image, y, block.norm2, _chunked(block, block.ff), parameters)
+    image = feed_forward(image, y, block.norm2, shared.chunked(block, block.ff), parameters)
     if block.context_pre_only:
         return None, image
-    text_mlp = _chunked(block, block.ff_context)
+    text_mlp = shared.chunked(block, block.ff_context)
     return feed_forward(text, t_y, block.norm2_context, text_mlp, t_parameters), image
 
 
-def _chunked(block: Any, mlp: nn.Module) -> Any:
-    if block._chunk_size is None:
-        return mlp
-    return functools.partial(
-        stock._chunked_feed_forward, mlp, chunk_dim=block._chunk_dim, chunk_size=block._chunk_size
-    )
+@Recipe(transformer_sd3, "SD3SingleTransformerBlock", reviewed="4f9e3c38")
+def single_block(block: Any, hidden_states: Tokens, temb: PerSample) -> Tensor:
+    """The ControlNets of SD3.5 large have no text stream."""
+    y, *parameters = block.norm1(hidden_states, emb=temb)
+    y = block.attn(hidden_states=y, encoder_hidden_states=None)
+    return feed_forward(hidden_states, y, block.norm2, block.ff, parameters)
 
 
 @Recipe(stock, "SD35AdaLayerNormZeroX", reviewed="5796cb7f")
@@ -105,6 +105,6 @@ def attention(
 
 FAMILY = Family(
     SD3Transformer2DModel,
-    blocks=[block, shared.ada_norm_continuous],
+    blocks=[block, single_block, shared.ada_norm_continuous],
     parts=[attention, dual_norm, shared.ada_norm_zero, *shared.MLP, *shared.NORMS],
 )

@@ -1,13 +1,16 @@
 """Recipes for the small modules that several families use."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import modulated, per_sample
-from ditfuse.models.parts.mlp import gated_silu, is_idle, projected_gelu
+from ditfuse.models.parts.mlp import gated_silu, is_idle, is_usual, projected_gelu
 from ditfuse.models.parts.norms import norm_alone
+from ditfuse.ops.activation import geglu
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import may_skip
@@ -80,5 +83,22 @@ def _gated(both: Tensor) -> Tensor:
     return gated_silu(gate, up)
 
 
+@Recipe(activations, "GEGLU", restates=["GEGLU.gelu"], reviewed="b8427506 13b79e16")
+def _geglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
+    if hidden_states.device.type == "npu":
+        return Declined("its activation is an NPU's own")
+    up, gate = module.proj(hidden_states).chunk(2, -1)
+    return geglu(gate, up) if is_usual(gate) else up * module.gelu(gate)
+
+
+def chunked(block: Any, mlp: nn.Module) -> Callable[[Tensor], Tensor]:
+    """The MLP, in as many pieces as the block has been told to use."""
+    if block._chunk_size is None:
+        return mlp
+    sizes = {"chunk_dim": block._chunk_dim, "chunk_size": block._chunk_size}
+    return functools.partial(attention._chunked_feed_forward, mlp, **sizes)
+
+
+ANY_MLP = (_gelu, _geglu, _swiglu, _feed_forward)
 MLP = (_gelu, _feed_forward)
 GATED_MLP = (_swiglu, _feed_forward)

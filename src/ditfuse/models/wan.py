@@ -42,10 +42,21 @@ def block(
     temb: Annotated[Tensor, Axes(3, 4)],
     rotary_emb: Sequence[Tensor],
 ) -> Tensor | Declined:
-    x, table = hidden_states, block.scale_shift_table
-    if temb.shape[-2] != len(_PARAMETERS) or table.dtype == torch.float64:
+    declined = unknown_parameters(block, temb)
+    return declined or through_block(block, hidden_states, encoder_hidden_states, temb, rotary_emb)
+
+
+def unknown_parameters(block: Any, temb: Tensor) -> Declined | None:
+    if temb.shape[-2] != len(_PARAMETERS) or block.scale_shift_table.dtype == torch.float64:
         return Declined("its parameters are not six sets of a kernel's dtype")
-    take = Tabled(temb if temb.dim() == 4 else temb[:, None], table[0].float(), _PARAMETERS)
+    return None
+
+
+def through_block(
+    block: Any, x: Tensor, text: Tensor, temb: Tensor, rotary_emb: Sequence[Tensor]
+) -> Tensor:
+    table = block.scale_shift_table[0].to(temb.device, torch.float32)
+    take = Tabled(temb if temb.dim() == 4 else temb[:, None], table, _PARAMETERS)
 
     y = modulated(block.norm1, x, upcast=True, **take(shift="shift", scale="scale"))
     y = block.attn1(y, None, None, rotary_emb)
@@ -53,7 +64,7 @@ def block(
         x = y = gated(x, y, dtype=x.dtype, **take(gate="gate"))
     else:
         x, y = residual_modulated(x, y, module=block.norm2, upcast=True, **take(gate="gate"))
-    y = block.attn2(y, encoder_hidden_states, None, None)
+    y = block.attn2(y, text, None, None)
     for_mlp = take(shift="mlp_shift", scale="mlp_scale")
     x, y = residual_modulated(x, y, None, block.norm3, upcast=True, **for_mlp)
     return gated(_narrow(x), _narrow(block.ffn(y)), dtype=x.dtype, **take(gate="mlp_gate"))

@@ -29,6 +29,7 @@ def _gelu_in_steps(x: Tensor) -> Tensor:
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
+    "sigmoid": torch.sigmoid,
     "gelu_erf": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "gelu_in_steps": _gelu_in_steps,
@@ -97,6 +98,7 @@ class ActivationCall(NamedTuple):
 SWIGLU = Operator("swiglu", ActivationCall)
 GEGLU = Operator("geglu", ActivationCall)
 GELU = Operator("gelu", ActivationCall)
+GLU = Operator("glu", ActivationCall)
 SILU = Operator("silu", ActivationCall)
 
 
@@ -113,6 +115,11 @@ def geglu(
 ) -> Tensor:
     """`gelu(gate) * up`, rounded as `[[gelu(gate)]·up]`. The halves are as in `swiglu`."""
     return GEGLU((gate, up, _gelu_function(approximate), up is None), (out,))[0]
+
+
+def glu(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+    """`sigmoid(gate) * up`, rounded as `[[sigmoid(gate)]·up]`. The halves are as in `swiglu`."""
+    return GLU((gate, up, "sigmoid", up is None), (out,))[0]
 
 
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:

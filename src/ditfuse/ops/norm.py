@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ditfuse.ops.checks import at_least_float32, check_choice, check_float
 
-_KINDS = ("layer", "rms")
+_KINDS = ("layer", "rms", "rms_by_mean")
+_PLUS_ONE = "+1"
 _ROUNDINGS = ("output", "before_weight", "fp32")
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 
@@ -21,14 +22,17 @@ class Norm:
     """A normalisation over the last axis, with fp32 statistics.
 
     `kind` is `"layer"`, n = (x - mean) / sqrt(variance + eps), or `"rms"`,
-    n = x / sqrt(mean(x²) + eps). With `[z]` for z rounded, `rounding` is one of:
+    n = x / sqrt(mean(x²) + eps). `"rms_by_mean"` is the same with the order of addition of
+    `x.pow(2).mean(-1)`, as in a norm that is written out by hand. With `[z]` for z rounded,
+    `rounding` is one of:
 
     - `"output"`: `[n·weight + bias]`, as in `torch.nn`.
     - `"before_weight"`: `[[[n]·weight] + bias]`, as in diffusers' `RMSNorm`. An fp32 weight keeps
       the result in fp32.
     - `"fp32"`: `n·weight + bias` stays in fp32 into the next stage, as in Wan's blocks.
 
-    `width` says how many elements share their statistics, where no weight or bias says it.
+    `width` says how many elements share their statistics, where no weight or bias says it. With
+    `plus_one`, the weight is used as `[1 + weight]`.
     """
 
     kind: str
@@ -37,6 +41,7 @@ class Norm:
     bias: Tensor | None = None
     rounding: str = "output"
     width: int | None = None
+    plus_one: bool = False
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS or self.rounding not in _ROUNDINGS:
@@ -115,7 +120,8 @@ def to_fields(name: str, norm: Norm) -> NormFields:
     """Weight, bias, kind, eps, rounding and width: a registered op takes no objects."""
     if not isinstance(norm, Norm):
         raise TypeError(f"{name} is a {type(norm).__name__}; expected a Norm, as from Norm.of")
-    return norm.weight, norm.bias, norm.kind, float(norm.eps), norm.rounding, norm.width
+    kind = norm.kind + _PLUS_ONE if norm.plus_one else norm.kind  # A field would cost every call.
+    return norm.weight, norm.bias, kind, float(norm.eps), norm.rounding, norm.width
 
 
 def from_fields(
@@ -126,7 +132,8 @@ def from_fields(
     rounding: str,
     width: int | None,
 ) -> Norm | None:
-    return Norm(kind, eps, weight, bias, rounding, width) if kind else None
+    plain = kind.removesuffix(_PLUS_ONE)
+    return Norm(plain, eps, weight, bias, rounding, width, plain != kind) if kind else None
 
 
 def check_parameters(prefix: str, norm: Norm, width: int) -> None:
@@ -147,6 +154,14 @@ def check_parameters(prefix: str, norm: Norm, width: int) -> None:
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     """The reference. Its dtype is the one that the next stage sees."""
     weight, bias, width = norm.weight, norm.bias, [int(x.shape[-1])]  # rms_norm fails on a symbol.
+    if norm.plus_one and weight is not None:
+        weight = 1 + weight
+    if norm.kind == "rms_by_mean" and norm.rounding != "before_weight":
+        y = at_least_float32(x)
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + norm.eps)
+        y = y if weight is None else y * weight
+        y = y if bias is None else y + bias
+        return y.to(x.dtype) if norm.rounding == "output" else y
     if norm.rounding == "before_weight":
         if norm.kind == "layer":
             y = F.layer_norm(x, width, eps=norm.eps)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ditfuse.runtime.selfcheck import is_capturing
+from ditfuse.runtime.selfcheck import is_capturing, sample
 
 Order = TypeVar("Order")
 
@@ -151,3 +151,15 @@ def has_idle_warps(device: torch.device, width: int) -> bool:
         return bool(F.layer_norm(_row([1e30] * width, device), [width]).cpu().isnan().all())
 
     return _remembered(device, ask, True, "idle warps", width)
+
+
+def mixed_rms_is_by_mean(device: torch.device) -> bool:
+    """Whether `rms_norm` of fp32 input with a 16-bit weight adds as `pow(2).mean` does."""
+
+    def ask() -> bool:
+        x = sample(64, 1024, torch.float32, device)
+        weight = x[0].bfloat16()
+        by_mean = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+        return torch.equal(F.rms_norm(x, [1024], weight, 1e-6), by_mean)
+
+    return _remembered(device, ask, True, "mixed rms")

@@ -55,6 +55,7 @@ class NormStage:
     tree: MeanTree | None = None
     merge: str | None = None
     idle_warps: bool = False
+    plus_one: bool = False
 
 
 class PlannedNorm(NamedTuple):
@@ -88,7 +89,7 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) ->
     if norm is None:
         return PlannedNorm()
     rows = x.numel() // width
-    by_mean = (norm.kind, norm.rounding) == ("rms", "before_weight")
+    by_mean = norm.kind == "rms_by_mean" or (norm.kind, norm.rounding) == ("rms", "before_weight")
     tree = mean_tree(rows, width) if by_mean else None
     dtype = torch.float32 if by_mean or norm.rounding == "fp32" else x.dtype
     stage = NormStage(norm.kind, norm.rounding, width, max(power_of_two(width), 4), tree)
@@ -97,6 +98,7 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) ->
         stage = replace(stage, merge=orders.merge(device), idle_warps=idle_warps)
     probe_stage = replace(stage, rounding="output")
     probe_rows = rows if by_mean and rows < _FULL_BLOCK_ROWS else _PROBE_ROWS
+    stage = replace(stage, plus_one=norm.plus_one)
     name = f"{norm.kind} norm of width {width}"
     doubt: Probe | str = Probe(name, has_pytorch_statistics, (probe_stage, dtype, probe_rows))
 

@@ -80,6 +80,11 @@ def _definition(owner: Any, name: str, code: object) -> object:
     return next((node for node in statements if getattr(node, "name", None) == name), code)
 
 
+def fingerprint_of(source: ModuleType, names: Sequence[str]) -> str:
+    places = (_place(source, name) for name in names)
+    return fingerprint(_definition(own, name, getattr(own, name, None)) for own, name in places)
+
+
 def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[], bool]:
     """Says whether the named code has none of the `reviewed` fingerprints, and warns once if so.
 
@@ -97,7 +102,7 @@ def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[
         code = list(map(getattr, owners, attributes, missing))
         if code != checked:
             known = [*map(stock_of, code)] == [*map(stock_of, checked)]
-            found = fingerprint(map(_definition, owners, attributes, code))
+            found = fingerprint_of(source, names)
             verdict, checked = found == UNREADABLE or found not in reviewed.split(), code
             if verdict and not known:
                 warnings.warn(

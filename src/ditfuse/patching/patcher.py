@@ -8,7 +8,7 @@ from torch import nn
 
 from ditfuse.patching import forwards, search
 from ditfuse.patching.forwards import MARK
-from ditfuse.patching.state import Patch
+from ditfuse.patching.state import Patch, unmark
 
 Target = TypeVar("Target")
 
@@ -56,8 +56,7 @@ def patch(pipeline_or_model: Target, *, exact: bool = True) -> Target:
 def unpatch(pipeline_or_model: Target) -> Target:
     """Undoes `patch`, leaving all hooks in place. Returns its argument."""
     for model in search.models_in(pipeline_or_model):
-        for state in {vars(module)[MARK] for module in model.modules() if MARK in vars(module)}:
-            state.remove(model)
+        unmark(model)
     for processor in search.processors_in(pipeline_or_model):
         if state := vars(processor).get(MARK):
             state.detach(processor)

@@ -59,18 +59,18 @@ class Recipe(Reviewed):
     ) -> None:
         restated = [*(f"{name}.__call__" for name in processors), *restates]
         super().__init__(source, class_name, reviewed=reviewed, restates=restated, method=method)
-        self.inherited = inherited
+        self.inherited, self.restates, self.processor_names = inherited, restates, processors
         self._processors = [getattr(source, name) for name in processors if hasattr(source, name)]
 
     def __call__(self, fused: Method) -> "Recipe":
         self.fused, self.signature = fused, Signature(fused)
         keys: list[type | None] = [*self._processors] or [None]
-        _RECIPES.setdefault((self.stock_class, self.method), {}).update(dict.fromkeys(keys, self))
+        _RECIPES.setdefault((self.owner, self.method), {}).update(dict.fromkeys(keys, self))
         return self
 
     def intercept(self) -> None:
         if self.stock_class is not None:
-            forwards.intercept(self.stock_class, self.method, _dispatcher)
+            forwards.intercept(self.owner, self.method, _dispatcher)
 
 
 def _attempt(

@@ -21,7 +21,7 @@ DENOISERS = {
     "qwen_image": ("QwenImageTransformer2DModel", "QwenImageTransformerBlock"),
     "wan": ("WanTransformer3DModel", "WanTransformerBlock"),
     "z_image": ("ZImageTransformer2DModel", "ZImageTransformerBlock"),
-    "sd3": ("SD3Transformer2DModel", "JointTransformerBlock"),
+    "sd3": ("SD3Transformer2DModel", "JointTransformerBlock", "SD3SingleTransformerBlock"),
     "hunyuan_video": (
         "HunyuanVideoTransformer3DModel",
         "HunyuanVideoTransformerBlock",
@@ -30,6 +30,33 @@ DENOISERS = {
         "HunyuanVideoTokenReplaceSingleTransformerBlock",
     ),
     "ltx2": ("LTX2VideoTransformer3DModel", "LTX2VideoTransformerBlock"),
+    "minimax_h3": (
+        "MiniMaxH3Transformer3DModel",
+        "MiniMaxH3TransformerBlock",
+        "MiniMaxH3TokenRefinerBlock",
+    ),
+    "minimax_h3_image": (
+        "MiniMaxH3ImageTransformer2DModel",
+        "MiniMaxH3ImageTransformerBlock",
+        "MiniMaxH3ImageTokenRefinerBlock",
+    ),
+    "qwen_image21": ("QwenImage21Transformer2DModel", "QwenImage21TransformerBlock"),
+    "krea2": ("Krea2Transformer2DModel", "Krea2TransformerBlock", "Krea2TextFusionBlock"),
+    "flux3": (
+        "Flux3Transformer2DModel",
+        "Flux3ModeTransformerBlock",
+        "Flux3SingleTransformerBlock",
+    ),
+    "wan_vace": ("WanVACETransformer3DModel", "WanVACETransformerBlock"),
+    "chroma": (
+        "ChromaTransformer2DModel",
+        "ChromaTransformerBlock",
+        "ChromaSingleTransformerBlock",
+    ),
+    "hunyuan_video15": ("HunyuanVideo15Transformer3DModel", "HunyuanVideo15TransformerBlock"),
+    "cosmos": ("CosmosTransformer3DModel", "CosmosTransformerBlock"),
+    "z_image_control": ("ZImageControlNetModel", "ZImageControlTransformerBlock"),
+    "basic": ("UNet2DConditionModel", "BasicTransformerBlock"),
 }
 FAMILIES = DENOISERS | {
     "vae.kl": ("AutoencoderKL", "Encoder", "Decoder"),
@@ -101,7 +128,14 @@ class Family:
 
 @functools.cache
 def family_named(name: str) -> Family:
-    return importlib.import_module(f"ditfuse.models.{name}").FAMILY
+    """`family@module` names the copy of a family that another file holds."""
+    own, _, elsewhere = name.partition("@")
+    family = importlib.import_module(f"ditfuse.models.{own}").FAMILY
+    if not elsewhere:
+        return family
+    from ditfuse.patching.copies import copy_of
+
+    return copy_of(family, importlib.import_module(elsewhere))
 
 
 def layer_recipes() -> list["Recipe"]:
@@ -127,19 +161,38 @@ def is_library_model(module: nn.Module) -> bool:
     return any(base.__name__ in _MODEL_BASES for base in _library_bases(module))
 
 
+def _stands_alone(module: nn.Module) -> bool:
+    """A UNet's transformers are library models too, but only ever run as parts of its step."""
+    return is_library_model(module) and type(module).__name__ != "Transformer2DModel"
+
+
 def _family_name(module: nn.Module) -> str | None:
     for base in _library_bases(module):
         for name in (name for name, classes in FAMILIES.items() if base.__name__ in classes):
             family = family_named(name)  # Other files have classes of the same name.
             if base is family.model or any(base is r.stock_class for r in family.blocks):
                 return name
+    cls: type = type(module)
+    return _copied_family(cls)
+
+
+@functools.lru_cache(1024)
+def _copied_family(cls: type) -> str | None:
+    """The family whose block it copies under the same name, if there is one."""
+    for name, (_, *blocks) in DENOISERS.items():
+        if cls.__name__ in blocks and vars(sys.modules[cls.__module__]).get(cls.__name__) is cls:
+            from ditfuse.patching.copies import is_copy
+
+            known = (recipe.stock_class for recipe in family_named(name).blocks)
+            if any(c.__name__ == cls.__name__ and is_copy(cls, c) for c in known):
+                return f"{name}@{cls.__module__}"
     return None
 
 
 def _own_children(module: nn.Module, seen: set[nn.Module]) -> list[nn.Module]:
     """A model within a model is patched on its own. A child may also refer back to its parent."""
     seen.add(module)
-    return [child for child in module.children() if not (child in seen or is_library_model(child))]
+    return [child for child in module.children() if not (child in seen or _stands_alone(child))]
 
 
 def families_in(model: nn.Module) -> set[str]:
@@ -159,10 +212,14 @@ def models_in(target: object) -> list[nn.Module]:
         for part in parts
         if isinstance(part, nn.Module)
         for module in part.modules()
-        if module is part or is_library_model(module)
+        if module is part or _stands_alone(module)
     ]
     if found := [model for model in dict.fromkeys(candidates) if families_in(model)]:
         return found
+    if getattr(target, "null_component_names", None):
+        raise TypeError(
+            f"{type(target).__name__} has not loaded its models. Call load_components() first."
+        )
     raise TypeError(
         f"{type(target).__name__} holds no model that ditfuse knows. It knows the blocks of "
         f"{', '.join(names[0] for names in FAMILIES.values())}."

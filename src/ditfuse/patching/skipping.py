@@ -31,8 +31,12 @@ class Reviewed:
         method: str = "forward",
     ) -> None:
         self.stock_class: Any = getattr(source, class_name, None)
-        self.method = method
-        names = [f"{class_name}.{method}", *restates]
+        self.method, self.source = method, source
+        # A function of the file, which takes such a module first, may stand for a method.
+        is_function = self.stock_class is not None and not hasattr(self.stock_class, method)
+        self.owner: Any = source if is_function and hasattr(source, method) else self.stock_class
+        names = [method if self.owner is source else f"{class_name}.{method}", *restates]
+        self.names = names
         self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
         prefix = f"{class_name}."
         self._methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # It loads PyTorch's compiler.
     from ditfuse.patching.recipe import Recipe
 
 _live: "weakref.WeakSet[Patch]" = weakref.WeakSet()
+_models: "weakref.WeakKeyDictionary[Patch, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -59,6 +60,7 @@ class Patch:
             self.model_class = type(model)
         self._intercept()
         self.mark(model)
+        _models[self] = weakref.ref(model)
         for module, recipe in search.matches(model, self.loaded_families()):
             if type(module) is recipe.stock_class:
                 recipe.outdated()  # Warns now, rather than in the middle of a step.
@@ -90,6 +92,10 @@ class Patch:
                 del vars(module)[MARK]
             forwards.rebind(module)
 
+    def model(self) -> nn.Module | None:
+        """The model that it last adopted, if that is still there."""
+        return _models[self]() if self in _models else None
+
     def loaded_families(self) -> list[search.Family]:
         return [search.family_named(name) for name in self.families]
 
@@ -108,7 +114,7 @@ class Patch:
         return own + search.layer_recipes()
 
     def _classes(self) -> set[type]:
-        return {recipe.stock_class for recipe in self._recipes()} | {
+        return {recipe.owner for recipe in self._recipes()} | {
             owner for owner, _ in self._entries()
         }
 
@@ -119,6 +125,22 @@ class Patch:
             recipe.intercept()
         for owner, name in self._entries():
             forwards.intercept(owner, name, steps.entry)
+
+
+def unmark(model: nn.Module) -> None:
+    """Removes the patches of a model and of its parts. What it shares with others stays theirs."""
+    modules = set(model.modules())
+    marked = {vars(module)[MARK] for module in modules if MARK in vars(module)}
+    own = vars(model).get(MARK)
+    removed = {
+        state for state in marked if own in (None, state) or state.model() in (None, *modules)
+    }
+    for state in removed:
+        state.remove(model)
+    for state in _live - removed:
+        other = state.model()
+        if other is not None and MARK in vars(other) and not modules.isdisjoint(other.modules()):
+            state.adopt(other)
 
 
 def _restore_unneeded_classes() -> None:

@@ -1,6 +1,5 @@
 """Each family at its published size and at a small one, with seeded random weights and inputs."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,122 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ditfuse.samples import calls
+from ditfuse.samples.calls import Config, Grid, Maker
 from ditfuse.samples.weights import seeded
-
-Config = dict[str, Any]
-Grid = tuple[int, int, int]
-"""Frames, height and width, in tokens."""
-
-
-class Maker:
-    """Makes the inputs of one batch."""
-
-    def __init__(
-        self, batch: int, grid: Grid, text: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.batch, self.grid, self.text, self.dtype, self.device = batch, grid, text, dtype, device
-        self._generator = torch.Generator().manual_seed(1)
-
-    def noise(self, *shape: int) -> Tensor:
-        return torch.randn(self.batch, *shape, generator=self._generator).to(
-            self.device, self.dtype
-        )
-
-    def tokens(self, channels: int) -> Tensor:
-        return self.noise(math.prod(self.grid), channels)
-
-    def video(self, channels: int) -> Tensor:
-        """Latents that 2 × 2 patches turn into the grid."""
-        return self.noise(channels, self.grid[0], 2 * self.grid[1], 2 * self.grid[2])
-
-    def constant(self, value: float) -> Tensor:
-        return torch.full((self.batch,), value, device=self.device)
-
-    def ids(self, *sizes: int) -> Tensor:
-        return torch.cartesian_prod(*map(torch.arange, sizes)).to(self.device)
-
-    def text_mask(self) -> Tensor:
-        """Each sample's prompt is a token shorter than the one before."""
-        lengths = self.text - 1 - torch.arange(self.batch)
-        return (torch.arange(self.text) < lengths[:, None]).to(self.device)
-
-
-def _flux2(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "img_ids": make.ids(*make.grid, 1).expand(make.batch, -1, -1),
-        "txt_ids": make.ids(1, 1, 1, make.text).expand(make.batch, -1, -1),
-        "guidance": make.constant(4.0) if config.guidance_embeds else None,
-    }
-
-
-def _flux(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "pooled_projections": make.noise(config.pooled_projection_dim),
-        "img_ids": make.ids(*make.grid),
-        "txt_ids": make.ids(make.text, 1, 1),
-        "guidance": make.constant(3.5),
-    }
-
-
-def _qwen_image(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "img_shapes": [[(1, *make.grid[1:])] * make.grid[0]] * make.batch,
-    }
-
-
-def _wan(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.video(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.text_dim),
-        "encoder_hidden_states_image": make.noise(make.text // 2, config.image_dim)
-        if config.image_dim
-        else None,
-    }
-
-
-def _z_image(make: Maker, config: Any) -> Config:
-    return {
-        "x": make.video(config.in_channels),
-        "cap_feats": list(make.noise(make.text, config.cap_feat_dim)),
-    }
-
-
-def _sd3(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.video(config.in_channels)[:, :, 0],
-        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "pooled_projections": make.noise(config.pooled_projection_dim),
-    }
-
-
-def _hunyuan_video(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.video(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.text_embed_dim),
-        "encoder_attention_mask": make.text_mask(),
-        "pooled_projections": make.noise(config.pooled_projection_dim),
-        "guidance": make.constant(6000.0),
-    }
-
-
-def _ltx2(make: Maker, config: Any) -> Config:
-    audio_tokens = 8 * make.grid[0]
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "audio_hidden_states": make.noise(audio_tokens, config.audio_in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.caption_channels),
-        "audio_encoder_hidden_states": make.noise(make.text, config.caption_channels),
-        "encoder_attention_mask": make.text_mask(),
-        "sigma": make.constant(500.0),
-        "audio_num_frames": audio_tokens,
-        **dict(zip(("num_frames", "height", "width"), make.grid)),
-    }
 
 
 @dataclass(frozen=True)
@@ -146,9 +32,13 @@ class Sample:
 
     def shallow(self, blocks: int) -> "Sample":
         """The same width, with that many blocks of each kind."""
-        return self.with_config(
-            **{key: blocks for key in self.config if key.endswith("layers") and key[0] == "n"}
-        )
+        counts = {key: blocks for key in self.config if key.endswith("layers") and key[0] == "n"}
+        places = {
+            key: [place for place in value if place < blocks]
+            for key, value in self.config.items()
+            if key in ("vace_layers", "control_layers_places")
+        }
+        return self.with_config(**counts, **places)
 
     def small(self) -> "Sample":
         """Two heads of the real size and a few tokens, for a CPU."""
@@ -171,19 +61,31 @@ class Sample:
         """The keywords of one step, halfway through the denoising."""
         make = Maker(batch, self.grid, self.text, dtype, torch.device(device))
         timestep = make.constant(0.5 * self.time_scale)
-        return {
-            **self.conditioning(make, model.config),
-            self.time_key: timestep,
-            "return_dict": False,
-        }
+        given = {self.time_key: timestep, "return_dict": False}
+        return given | self.conditioning(make, model.config)
 
     def predict(self, model: nn.Module, inputs: Config, latents: Tensor, sigma: Tensor) -> Tensor:
-        timestep = (sigma * self.time_scale).expand(len(latents))
+        timestep = (
+            (sigma * self.time_scale).to(inputs[self.time_key]).expand_as(inputs[self.time_key])
+        )
         prediction = model(**inputs | {self.latent_key: latents, self.time_key: timestep})[0]
-        return torch.stack(prediction) if isinstance(prediction, list) else prediction
+        prediction = torch.stack(prediction) if isinstance(prediction, list) else prediction
+        # Qwen-Image 2.1 predicts for the prompt too, and HunyuanVideo 1.5 for its first channels.
+        missing = latents.shape[1] - prediction.shape[1]
+        if missing > 0:
+            return torch.cat([prediction, torch.zeros_like(latents[:, :missing])], 1)
+        return prediction[:, -missing:]
 
 
 _TWO_HEADS = {"num_attention_heads": 2}
+_NARROW_H3 = _TWO_HEADS | {
+    "hidden_size": 192,
+    "ffn_dim": 256,
+    "text_dim": 32,
+    "time_embed_hidden_dim": 64,
+    "time_embed_dim": 32,
+}
+_NARROW_WAN = _TWO_HEADS | {"ffn_dim": 384, "text_dim": 32, "rope_max_seq_len": 32}
 SAMPLES = {
     "flux2": Sample(
         "FLUX.2 klein 4B",
@@ -197,7 +99,7 @@ SAMPLES = {
         },
         (1, 64, 64),
         512,
-        _flux2,
+        calls.flux2,
         _TWO_HEADS | {"joint_attention_dim": 32},
         time_scale=1.0,
     ),
@@ -207,7 +109,7 @@ SAMPLES = {
         {"num_layers": 19, "num_single_layers": 38, "guidance_embeds": True},
         (1, 64, 64),
         512,
-        _flux,
+        calls.flux,
         _TWO_HEADS | {"joint_attention_dim": 32},
         time_scale=1.0,
     ),
@@ -217,7 +119,7 @@ SAMPLES = {
         {"num_layers": 60},
         (1, 64, 64),
         128,
-        _qwen_image,
+        calls.qwen_image,
         _TWO_HEADS | {"joint_attention_dim": 32},
         time_scale=1.0,
     ),
@@ -227,8 +129,8 @@ SAMPLES = {
         {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
         (21, 30, 52),
         512,
-        _wan,
-        _TWO_HEADS | {"ffn_dim": 384, "text_dim": 32, "rope_max_seq_len": 32},
+        calls.wan,
+        _NARROW_WAN,
     ),
     "z-image": Sample(
         "Z-Image",
@@ -236,7 +138,7 @@ SAMPLES = {
         {"n_layers": 30, "n_refiner_layers": 2},
         (1, 64, 64),
         128,
-        _z_image,
+        calls.z_image,
         {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 32},
         time_scale=1.0,
         latent_key="x",
@@ -254,7 +156,7 @@ SAMPLES = {
         },
         (1, 64, 64),
         333,
-        _sd3,
+        calls.sd3,
         _TWO_HEADS
         | {
             "num_layers": 2,
@@ -269,7 +171,7 @@ SAMPLES = {
         {"num_layers": 20, "num_single_layers": 40, "num_refiner_layers": 2},
         (16, 20, 32),
         256,
-        _hunyuan_video,
+        calls.hunyuan_video,
         _TWO_HEADS | {"text_embed_dim": 32},
     ),
     "ltx2": Sample(
@@ -278,7 +180,7 @@ SAMPLES = {
         {"num_layers": 48, "rope_type": "split"},
         (16, 16, 24),
         1024,
-        _ltx2,
+        calls.ltx2,
         _TWO_HEADS
         | {
             "audio_num_attention_heads": 2,
@@ -286,5 +188,147 @@ SAMPLES = {
             "audio_cross_attention_dim": 128,
             "caption_channels": 32,
         },
+    ),
+    "minimax-h3": Sample(
+        "MiniMax-H3",
+        "MiniMaxH3Transformer3DModel",
+        {"num_layers": 50, "num_refiner_layers": 2},
+        (8, 24, 42),
+        256,
+        calls.minimax_h3,
+        _NARROW_H3,
+        time_scale=1.0,
+    ),
+    "minimax-h3-image": Sample(
+        "MiniMax-H3 for pictures",
+        "MiniMaxH3ImageTransformer2DModel",
+        {"num_layers": 50, "num_refiner_layers": 2},
+        (1, 32, 32),
+        256,
+        calls.minimax_h3_image,
+        _NARROW_H3,
+        time_scale=1.0,
+    ),
+    "qwen-image21": Sample(
+        "Qwen-Image 2.1",
+        "QwenImage21Transformer2DModel",
+        {"num_layers": 32},
+        (1, 64, 64),
+        128,
+        calls.qwen_image21,
+        _TWO_HEADS | {"context_in_dim": 32},
+        time_scale=1.0,
+    ),
+    "krea2": Sample(
+        "Krea 2",
+        "Krea2Transformer2DModel",
+        {"num_layers": 28},
+        (1, 64, 64),
+        512,
+        calls.krea2,
+        _TWO_HEADS
+        | {
+            "num_key_value_heads": 1,
+            "intermediate_size": 256,
+            "text_hidden_dim": 128,
+            "num_text_layers": 2,
+            "text_num_attention_heads": 1,
+            "text_num_key_value_heads": 1,
+            "text_intermediate_size": 128,
+            "num_layerwise_text_blocks": 1,
+            "num_refiner_text_blocks": 1,
+        },
+        time_scale=1.0,
+    ),
+    "flux3": Sample(
+        "FLUX.3",
+        "Flux3Transformer2DModel",
+        {"num_layers": 5, "num_single_layers": 28},
+        (1, 64, 64),
+        512,
+        calls.flux3,
+        _TWO_HEADS | {"joint_attention_dim": 32},
+        time_scale=1.0,
+    ),
+    "wan-vace": Sample(
+        "Wan 2.1 VACE 1.3B",
+        "WanVACETransformer3DModel",
+        {
+            "num_attention_heads": 12,
+            "ffn_dim": 8960,
+            "num_layers": 30,
+            "vace_layers": [*range(0, 30, 2)],
+        },
+        (21, 30, 52),
+        512,
+        calls.wan_vace,
+        _NARROW_WAN,
+    ),
+    "chroma": Sample(
+        "Chroma",
+        "ChromaTransformer2DModel",
+        {"num_layers": 19, "num_single_layers": 38},
+        (1, 64, 64),
+        512,
+        calls.chroma,
+        _TWO_HEADS
+        | {"joint_attention_dim": 32, "approximator_hidden_dim": 64, "approximator_layers": 1},
+        time_scale=1.0,
+    ),
+    "hunyuan-video15": Sample(
+        "HunyuanVideo 1.5",
+        "HunyuanVideo15Transformer3DModel",
+        {"num_layers": 54, "num_refiner_layers": 2},
+        (8, 30, 53),
+        256,
+        calls.hunyuan_video15,
+        _TWO_HEADS | {"text_embed_dim": 32, "text_embed_2_dim": 32, "image_embed_dim": 32},
+    ),
+    "anima": Sample(
+        "Anima",
+        "CosmosTransformer3DModel",
+        {
+            "num_attention_heads": 16,
+            "num_layers": 28,
+            "extra_pos_embed_type": None,
+            "concat_padding_mask": False,
+        },
+        (1, 64, 64),
+        512,
+        calls.cosmos,
+        _TWO_HEADS | {"text_embed_dim": 32, "adaln_lora_dim": 16, "max_size": (4, 16, 16)},
+        time_scale=1.0,
+    ),
+    "sdxl": Sample(
+        "SDXL",
+        "UNet2DConditionModel",
+        {
+            "block_out_channels": (320, 640, 1280),
+            "down_block_types": ("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
+            "up_block_types": (*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
+            "transformer_layers_per_block": (1, 2, 10),
+            "attention_head_dim": (5, 10, 20),
+            "cross_attention_dim": 2048,
+            "use_linear_projection": True,
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": 2816,
+        },
+        (1, 64, 64),
+        77,
+        calls.sdxl,
+        {
+            "block_out_channels": (16, 32),
+            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+            "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+            "layers_per_block": 1,
+            "transformer_layers_per_block": 1,
+            "attention_head_dim": 2,
+            "norm_num_groups": 2,
+            "cross_attention_dim": 32,
+            "addition_time_embed_dim": 8,
+            "projection_class_embeddings_input_dim": 64,
+        },
+        latent_key="sample",
     ),
 }

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from ditfuse.models.vae.minimax_h3 import FAMILY
-from ditfuse.patching.patcher import report
 from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from tests.models.vae.contract import Contract
 
@@ -31,6 +30,4 @@ class TestMiniMaxH3(Contract):
 
     @pytest.mark.filterwarnings("ignore:Mismatch dtype")
     def test_all_weights_in_bf16(self, device):
-        pair = self.pair(device, feature=lambda vae: vae.bfloat16())
-        pair.assert_same()
-        assert ["16-bit weight" in reason for reason in report(pair.twin).reasons] == [True]
+        self.pair(device, feature=lambda vae: vae.bfloat16()).assert_all_fused()

@@ -53,6 +53,51 @@ def test_parameters_from_chunk(device, dtype):
     assert_agree(lambda: gated_residual(x, x, gate), lambda: x + gate * x)
 
 
+@pytest.mark.parametrize("wide", [False, True], ids=["alike", "fp32 parameters"])
+def test_addcmul_rounds_once(device, dtype, wide):
+    x, y = maker(device, dtype)(2, 2, 5, C)
+    gate, scale, shift = maker(device, torch.float32 if wide else dtype)(3, 2, 1, C)
+
+    def eager():
+        residual = torch.addcmul(x, gate, y).to(dtype)
+        return residual, torch.addcmul(shift, n(residual), 1 + scale).to(dtype)
+
+    assert_agree(lambda: gated_residual(x, y, gate, addcmul=True), lambda: eager()[0])
+    assert_agree(
+        lambda: residual_modulate(x, y, gate, scale, shift, norm=LAYER, addcmul=True), eager
+    )
+
+
+def test_an_fp32_stream_feeds_another_dtype(device, dtype):
+    (x, gate, scale), y = maker(device, torch.float32)(3, 2, 5, C), maker(device, dtype)(2, 5, C)
+    assert_agree(
+        lambda: residual_modulate(x, y, gate, scale, norm=LAYER, out_dtype=dtype),
+        lambda: (x + gate * y, (n(x + gate * y) * (1 + scale)).to(dtype)),
+    )
+    with pytest.raises(TypeError, match="out_dtype"):
+        modulate(x, scale, out_dtype=torch.int32)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_a_norm_written_by_hand_with_a_weight_around_zero(device, dtype, rows):
+    x, weight = maker(device, dtype)(rows, C), maker(device, torch.float32)(C)
+
+    def eager():
+        y = x.float()
+        return (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + weight)).to(dtype)
+
+    norm = Norm("rms_by_mean", weight=weight, plus_one=True)
+    assert_agree(lambda: modulate(x, None, norm=norm), eager)
+
+
+def test_a_weight_around_zero_rounds_in_its_own_dtype(device, dtype):
+    x, (weight,) = maker(device, dtype)(5, C), maker(device, dtype)(1, C)
+    assert_agree(
+        lambda: modulate(x, None, norm=Norm("rms", weight=weight, plus_one=True)),
+        lambda: F.rms_norm(x, [C], 1 + weight, 1e-6),
+    )
+
+
 def test_stages_can_be_left_out(device, dtype):
     x, y, scale = maker(device, dtype)(3, 4, C)
     assert_agree(lambda: modulate(x, scale), lambda: x * (1 + scale))

@@ -58,6 +58,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tens
     z = x.to(tl.float32)
     if FUNCTION == "silu":
         return divide(z, 1.0 + libdevice.exp(z * -1.0))
+    elif FUNCTION == "sigmoid":
+        return divide(tl.full(z.shape, 1.0, tl.float32), 1.0 + libdevice.exp(z * -1.0))
     elif FUNCTION == "gelu_tanh":
         return 0.5 * z * (1.0 + _tanh(0.7978845608028654 * fma(0.044715, z * z * z, z)))
     elif FUNCTION == "gelu_in_steps":

@@ -41,6 +41,8 @@ def finish(
     NORM: tl.constexpr,
 ) -> tl.tensor:
     """`x` normalised by its statistics, with weight, bias and rounding."""
+    if NORM.plus_one and weight is not None:
+        weight += 1.0
     y = x.to(tl.float32)
     if NORM.kind == "layer":
         y -= mean

@@ -47,6 +47,7 @@ def _runs_pytorchs_kernels(preference: Any) -> bool:
 
 def _quantised(x: Tensor, per_row: bool, least: float | None, most: float | None) -> list[Tensor]:
     bounds = float(least or 0), math.inf if most is None else float(most)
+    x = x if x.stride(-1) == 1 else x.contiguous()  # A UNet's tokens are a view of its map.
     return QUANTISE((x, per_row, *bounds), (None, None))
 
 

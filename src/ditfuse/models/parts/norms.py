@@ -1,8 +1,10 @@
 """Takes a norm module's work into a kernel, if that does all that its call would do."""
 
+import torch
 from torch import Tensor, nn
 
-from ditfuse.ops.norm import Norm, reader_of
+from ditfuse.ops import orders
+from ditfuse.ops.norm import READERS, Norm, reader_of
 from ditfuse.ops.row.call import MODULATE, row_fields
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.recipe import Declined, note_called
@@ -11,12 +13,41 @@ from ditfuse.runtime.call import KERNEL_DTYPES
 
 Reviewed(nn, "LayerNorm", reviewed="9c0098cf")
 Reviewed(nn, "RMSNorm", reviewed="70bf1466")
+_read_torch_rms = READERS[nn.RMSNorm.__module__, "RMSNorm"]
+
+
+@torch.compiler.assume_constant_result
+def _mixed_rms_is_by_mean(device: torch.device) -> bool:
+    return orders.mixed_rms_is_by_mean(device)
+
+
+def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
+    """For `F.rms_norm(x.float(), weight)`, which takes another way if the weight is 16-bit."""
+    dtype = torch.float32 if norm.weight is None else norm.weight.dtype
+    if norm.width != x.shape[-1] or x.dtype not in KERNEL_DTYPES or dtype not in KERNEL_DTYPES:
+        return None
+    norm.rounding = rounding
+    if dtype != torch.float32:
+        norm.kind = "rms_by_mean"
+        return norm if _mixed_rms_is_by_mean(x.device) else None
+    return norm
+
+
+def upcasting(module: nn.Module, x: Tensor, rounding: str) -> Norm | None:
+    """The norm that gives `module(x.float())` for torch's RMSNorm, if a kernel may do that."""
+    norm = _read_torch_rms(module) if may_skip(module, nn.RMSNorm) else None
+    norm = norm and of_floats(norm, x, rounding)
+    if norm is None:
+        note_called(module)
+    return norm
 
 
 def norm_for(module: nn.Module, x: Tensor) -> Norm | None:
     """The `Norm` that gives `module(x)` in x's dtype, if there is one. NPUs have their own."""
     reader = reader_of(type(module))
     norm = reader(module) if reader else None
+    if norm is not None and norm.plus_one:  # Such a module upcasts its input itself.
+        return of_floats(norm, x, "output")
     dtype = x.dtype
     if norm is None or norm.width != x.shape[-1] or dtype not in KERNEL_DTYPES:
         return None

@@ -23,6 +23,7 @@ _PROJECTIONS = frozenset(
         "add_k_proj",
         "add_v_proj",
         "to_added_qkv",
+        "to_gate",
     }
 )
 _NOTHING = contextlib.nullcontext()
@@ -41,7 +42,8 @@ def sharing_inputs(attn: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _sharing() -> Iterator[None]:
-    token = _done.set({})
+    outer = _done.get()
+    token = _done.set({} if outer is None else outer)
     try:
         yield
     finally:

@@ -2,18 +2,11 @@
 
 from typing import Any
 
-from ditfuse.models.vae.layers import through_each
 from ditfuse.models.vae.maps import NORM, Map
 from ditfuse.ops.channel import axes
 from ditfuse.patching.recipe import Declined
 
 ENTRIES = ("encode", "decode")
-
-
-def two_convolutions(block: Any, x: Map) -> None:
-    """The main branch of a resnet block."""
-    through_each(x, block.norm1, block.nonlinearity, block.conv1)
-    through_each(x, block.norm2, block.nonlinearity, block.dropout, block.conv2)
 
 
 def position_norm(x: Map, **fields: Any) -> Declined | None:

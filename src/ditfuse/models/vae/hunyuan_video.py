@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as stock
 from torch import Tensor
 
-from ditfuse.models.vae.blocks import ENTRIES, two_convolutions
+from ditfuse.models.vae.blocks import ENTRIES
 from ditfuse.models.vae.layers import layer, pad, through, through_each
 from ditfuse.models.vae.maps import UPSAMPLE, Map
 from ditfuse.patching.recipe import Declined
@@ -30,7 +30,8 @@ def decoder(module: Any, x: Map) -> None:
 def resnet_block(block: Any, x: Map) -> None:
     x.follow(Tensor.contiguous)
     skip = x.branch()
-    two_convolutions(block, x)
+    through_each(x, block.norm1, block.nonlinearity, block.conv1)
+    through_each(x, block.norm2, block.nonlinearity, block.dropout, block.conv2)
     through_each(skip, block.conv_shortcut)
     x.add(skip)
 

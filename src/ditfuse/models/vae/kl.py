@@ -12,13 +12,13 @@ from diffusers.models import downsampling, resnet, upsampling
 from diffusers.models.autoencoders import vae as stock
 from torch import Tensor
 
-from ditfuse.models.vae.blocks import ENTRIES, two_convolutions
+from ditfuse.models.vae.blocks import ENTRIES
 from ditfuse.models.vae.layers import layer, pad, through, through_each
 from ditfuse.models.vae.maps import UPSAMPLE, Map
 from ditfuse.patching.recipe import Declined
 from ditfuse.patching.search import Family
 
-_VARIANT = Declined("it is a variant that VAEs do not use")
+_VARIANT = Declined("it is a variant that the recipe does not know")
 
 
 @layer(stock, "Encoder", reviewed="fbf6a7a0")
@@ -38,14 +38,28 @@ def decoder(module: Any, x: Map, latent_embeds: Tensor | None = None) -> Decline
     return None
 
 
+def _add_to_each_position(x: Map, values: Tensor) -> None:
+    if values.shape[:2] == x.shape[:2] and len(x.shape) == 4:
+        values = values.expand(x.shape)
+    x.add(Map(values))
+
+
 @layer(resnet, "ResnetBlock2D", reviewed="6e8f3894")
 def resnet_block(block: Any, x: Map, temb: Tensor | None) -> Declined | None:
-    extras = (temb, block.time_emb_proj, block.upsample, block.downsample)
-    plain = block.output_scale_factor == 1 and block.time_embedding_norm != "scale_shift"
-    if not plain or any(extra is not None for extra in extras):
+    kind = block.time_embedding_norm
+    plain = block.output_scale_factor == 1 and (
+        kind == "default" or (kind != "scale_shift" and temb is None)
+    )
+    if not plain or block.upsample is not None or block.downsample is not None:
+        return _VARIANT
+    if (temb is None) != (block.time_emb_proj is None):
         return _VARIANT
     skip = x.branch()
-    two_convolutions(block, x)
+    through_each(x, block.norm1, block.nonlinearity, block.conv1)
+    if temb is not None:
+        temb = block.time_emb_proj(temb if block.skip_time_act else block.nonlinearity(temb))
+        _add_to_each_position(x, temb[:, :, None, None])
+    through_each(x, block.norm2, block.nonlinearity, block.dropout, block.conv2)
     if block.conv_shortcut is not None:
         if block.training:
             skip.follow(Tensor.contiguous)

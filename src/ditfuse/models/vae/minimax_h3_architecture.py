@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ditfuse.models import shared
 from ditfuse.models.parts.attention import Stream, Tables, attend, project, queries_and_keys
 from ditfuse.models.parts.blocks import gated, scaled
+from ditfuse.models.parts.norms import upcasting
 from ditfuse.models.vae import layers
 from ditfuse.models.vae.blocks import ENTRIES
 from ditfuse.models.vae.layers import UNKNOWN_PARAMETERS, layer, pad, through, through_each
@@ -18,9 +19,8 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.call import RESIDUAL_MODULATE, row_fields
 from ditfuse.patching.arguments import Tokens
-from ditfuse.patching.recipe import Declined, Recipe, note, note_called
+from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.search import Family
-from ditfuse.patching.skipping import may_skip
 
 
 def convolution(conv: Any, x: Map) -> Declined | None:
@@ -73,21 +73,8 @@ def encoder(module: Any, x: Map) -> None:
     through(module.conv_out, x)
 
 
-def _norm_of_floats(module: Any, x: Tensor, rounding: str) -> Norm | None:
-    """The norm that gives `module(x.float())`, if a kernel may take its place."""
-    if not may_skip(module, nn.RMSNorm):
-        note_called(module)
-        return None
-    norm = Norm.of(module)
-    if norm.width != x.shape[-1] or not (norm.weight is None or norm.weight.dtype == torch.float32):
-        note("RMSNorm: PyTorch has another order for fp32 input with a 16-bit weight")
-        return None
-    norm.rounding = rounding
-    return norm
-
-
 def _head_norm(module: Any, x: Tensor) -> tuple[Tensor, Norm | None]:
-    norm = _norm_of_floats(module, x, "output")
+    norm = upcasting(module, x, "output")
     return (x, norm) if norm else (module(x.float()).to(x.dtype), None)
 
 
@@ -100,10 +87,10 @@ def attention(
         if cos.dim() != 4 or (cos.shape, cos.dtype) != (sin.shape, sin.dtype):
             return Declined("its rotary tables are not of a shape that the recipe knows")
         rope = Rope(cos, sin, "half", cos.shape[-1], "cast")
-    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in project(attn, hidden_states))
+    q, k, v = [torch.unflatten(x, 2, (attn.heads, -1)) for x in project(attn, hidden_states)]
     (q, q_norm), (k, k_norm) = _head_norm(attn.norm_q, q), _head_norm(attn.norm_k, k)
     q, k, v = queries_and_keys(Stream(q, k, v, q_norm, k_norm, rope), in_fp32=False)
-    return attn.to_out[0](attend(stock, attn, q, k, v))
+    return attn.to_out._modules["0"](attend(stock, attn, q, k, v))
 
 
 def _compute_dtype(stock: ModuleType, linear: Any) -> torch.dtype:
@@ -118,13 +105,14 @@ def _compute_dtype(stock: ModuleType, linear: Any) -> torch.dtype:
 def transformer_block(
     stock: ModuleType, block: Any, hidden_states: Tokens, rotary_emb: Tables = None
 ) -> Tensor:
-    x, dtype = hidden_states, _compute_dtype(stock, block.attn.to_q)
-    if norm := _norm_of_floats(block.norm1, x, "fp32"):
+    x, attn = hidden_states, block.attn
+    dtype = _compute_dtype(stock, attn.to_q)
+    if norm := upcasting(block.norm1, x, "fp32"):
         y = scaled(x, norm=norm, dtype=dtype)
     else:
         y = block.norm1(x.float()).to(dtype)
-    y = block.attn(y, rotary_emb)
-    if norm := _norm_of_floats(block.norm2, x, "fp32"):
+    y = attn(y, rotary_emb)
+    if norm := upcasting(block.norm2, x, "fp32"):
         call = row_fields(x, update=y, gate=block.scale1, norm=norm, as_eager=True, out_dtype=dtype)
         x, y = RESIDUAL_MODULATE(call, (None, None))
     else:

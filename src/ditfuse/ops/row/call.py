@@ -10,7 +10,7 @@ from torch import Tensor
 from ditfuse.ops import checks
 from ditfuse.ops.norm import NO_NORM, Norm, check_parameters, from_fields, normalise, to_fields
 from ditfuse.ops.row.plan import PARAMETERS, plan_rows
-from ditfuse.runtime.call import Outs, Plan, Result, with_tensors
+from ditfuse.runtime.call import KERNEL_DTYPES, Outs, Plan, Result, with_tensors
 from ditfuse.runtime.operator import Fields, Operator
 
 Parameter = Tensor | float | None
@@ -51,7 +51,9 @@ class RowCall(NamedTuple):
     # The results take the shape, dtype and strides that the eager expression gives them, rather
     # than those of x. Recipes ask for this, so that they accept whatever stock's code accepts.
     as_eager: bool = False
-    out_dtype: torch.dtype | None = None  # Of the modulated result alone. It needs `as_eager`.
+    out_dtype: torch.dtype | None = None  # Of the modulated result alone.
+    addcmul: bool = False  # A product and the sum that follows it round once.
+    parallel: Tensor | None = None  # A second branch, which is added to the update first.
 
     @property
     def norm(self) -> Norm | None:
@@ -69,7 +71,15 @@ class RowCall(NamedTuple):
         )
 
     def labels(self) -> Sequence[str]:
-        return (*_BROADCASTING, "index", "weight", "bias", "update_norm.weight", "update_norm.bias")
+        return (
+            *_BROADCASTING,
+            "index",
+            "weight",
+            "bias",
+            "update_norm.weight",
+            "update_norm.bias",
+            "parallel",
+        )
 
     def form(self, name: str) -> str | None:
         """How a parameter meets the data."""
@@ -88,6 +98,14 @@ class RowCall(NamedTuple):
         checks.check_axes("x", x, 1)
         if norm := self.norm:
             check_parameters("", norm, x.shape[-1])
+        if self.addcmul and self.numbers:
+            raise TypeError(
+                f"{self.numbers.split()[0]} is a number; expected a tensor with addcmul"
+            )
+        if self.addcmul and "scalar" in map(self.form, PARAMETERS):
+            raise TypeError("a parameter has no axes; expected it to have some with addcmul")
+        if self.out_dtype not in (None, *KERNEL_DTYPES, torch.float64):
+            raise TypeError(f"out_dtype is {self.out_dtype}; expected bfloat16, float16 or float32")
         if self.as_eager:
             return self._eager_results()
         for name in _BROADCASTING:
@@ -111,7 +129,8 @@ class RowCall(NamedTuple):
                         f"update has width {self.update.shape[-1]}; expected {x.shape[-1]}"
                     )
         result = Result(x.shape, self.dtype or x.dtype, ("x", "update"))
-        return [result] * ((self.update is not None) + self.modulated)
+        modulated = result._replace(dtype=self.out_dtype or result.dtype)
+        return [result] * (self.update is not None) + [modulated] * self.modulated
 
     def _eager_results(self) -> list[Result]:
         """Runs the reference without data, which also raises where the eager code would."""
@@ -147,8 +166,10 @@ class RowCall(NamedTuple):
     def reference(self) -> list[Tensor]:
         y, dtype, results = self.x, self.result_dtype(), []
         if self.update is not None:
-            branch = normalise(self.update, norm) if (norm := self.update_norm) else self.update
-            y = y + self._apply(branch, torch.mul, "gate")
+            if self.addcmul and self.gate is not None:
+                y = _addcmul(y, self.branch(), self._parameter("gate"))
+            else:
+                y = y + self._apply(self.branch(), torch.mul, "gate")
             y = y.to(dtype) if dtype else y
             y = y if self.as_eager else y.contiguous()
             if self.clip and y.dtype == torch.float16:
@@ -156,21 +177,32 @@ class RowCall(NamedTuple):
             results.append(y)
         if self.modulated:
             y = normalise(y, norm) if (norm := self.norm) else y
-            y = self._apply(self._apply(y, torch.mul, "scale"), torch.add, "shift")
+            if self.addcmul and self.scale is not None and self.shift is not None:
+                y = _addcmul(self._parameter("shift"), y, self._parameter("scale"))
+            else:
+                y = self._apply(self._apply(y, torch.mul, "scale"), torch.add, "shift")
             y = y.to(self.out_dtype or dtype or y.dtype)
             results.append(y.clone() if results and y is results[0] else y)
         return results
 
-    def _apply(self, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
-        form, parameter = self.form(name), getattr(self, name)
-        if form is None:
-            return y
-        if form == "picked" and self.picks is not None:
+    def branch(self) -> Tensor:
+        assert self.update is not None
+        y = self.update if self.parallel is None else self.update + self.parallel
+        return normalise(y, norm) if (norm := self.update_norm) else y
+
+    def _parameter(self, name: str) -> Tensor:
+        parameter = getattr(self, name)
+        if self.form(name) == "picked" and self.picks is not None:
             parameter = _pick(parameter, self.picks.long())
         if (table := getattr(self, name + "_table")) is not None:
             parameter = parameter + table
-        if name == "scale" and self.plus_one:
-            parameter = 1 + parameter
+        return 1 + parameter if name == "scale" and self.plus_one else parameter
+
+    def _apply(self, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
+        form = self.form(name)
+        if form is None:
+            return y
+        parameter = self._parameter(name)
         if form == "number":
             return combine(checks.at_least_float32(y), parameter).to(y.dtype)
         return combine(y, parameter.to(y.dtype) if form == "scalar" else parameter)
@@ -180,6 +212,12 @@ class RowCall(NamedTuple):
         if isinstance(plan, str) or not (self.kind or self.update_kind):
             return plan
         return plan._replace(in_parts=_around_norms)
+
+
+def _addcmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """CUDA computes it in fp32 whatever the dtype, and a CPU may not."""
+    dtype = torch.promote_types(torch.promote_types(total.dtype, a.dtype), b.dtype)
+    return torch.addcmul(*map(checks.at_least_float32, (total, a, b))).to(dtype)
 
 
 def _pick(rows: Tensor, index: Tensor) -> Tensor:
@@ -208,6 +246,8 @@ def row_fields(
     dtype: torch.dtype | None = None,
     as_eager: bool = False,
     out_dtype: torch.dtype | None = None,
+    addcmul: bool = False,
+    parallel: Tensor | None = None,
 ) -> Fields:
     """The fields of a `RowCall`, from the operands of its stages.
 
@@ -222,6 +262,7 @@ def row_fields(
         weight, bias, update_weight, update_bias,
         kind, eps, rounding, update_kind, update_eps, update_rounding,
         modulated, plus_one, clip, numbers, dtype, width, update_width, as_eager, out_dtype,
+        addcmul, parallel,
     )  # fmt: skip
     if type(gate) in _NO_NUMBERS and type(scale) in _NO_NUMBERS and type(shift) in _NO_NUMBERS:
         return fields
@@ -256,7 +297,8 @@ def _around_norms(call: RowCall, outs: Outs) -> list[Tensor]:
     if call.update is not None:
         residual = row_fields(
             y,
-            update=normalise(call.update, norm) if (norm := call.update_norm) else call.update,
+            update=call.branch(),
+            addcmul=call.addcmul,
             gate=call.gate,
             gate_table=call.gate_table,
             clip=call.clip,
@@ -286,6 +328,7 @@ def _around_norms(call: RowCall, outs: Outs) -> list[Tensor]:
         index=_index_for(call.picks, call.scale, call.shift),
         numbers=call.numbers,
         dtype=dtype,
+        addcmul=call.addcmul,
         as_eager=call.as_eager,
     )
     return results + MODULATE(modulation, outs[-1:])

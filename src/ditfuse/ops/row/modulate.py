@@ -1,5 +1,6 @@
 """Modulation and gated residuals. In the formulas, `[z]` is z rounded to the promoted dtype."""
 
+import torch
 from torch import Tensor
 
 from ditfuse.ops.checks import check_tensor, out_pair
@@ -17,13 +18,16 @@ def modulate(
     scale_table: Tensor | None = None,
     shift_table: Tensor | None = None,
     plus_one: bool = True,
+    addcmul: bool = False,
+    out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`norm(x) * (1 + scale) + shift`, rounded as `[[norm(x)·[1 + scale]] + shift]`.
 
     `scale` and `shift` broadcast to `x`; None leaves a stage out. `index`, of shape `x.shape[:-1]`,
     picks rows of `[N, C]` parameters, and gives NaN where it is outside 0 to N - 1. A table is
-    added to its parameter first. `plus_one=False` multiplies by `scale` itself.
+    added to its parameter first. `plus_one=False` multiplies by `scale` itself. With `addcmul`,
+    the product and the sum round once. `out_dtype` is the result's, if it is not to be x's.
     """
     call = row_fields(
         x,
@@ -34,6 +38,8 @@ def modulate(
         shift=shift,
         shift_table=shift_table,
         index=index,
+        addcmul=addcmul,
+        out_dtype=out_dtype,
     )
     return MODULATE(call, (out,))[0]
 
@@ -47,12 +53,13 @@ def gated_residual(
     index: Tensor | None = None,
     gate_table: Tensor | None = None,
     clip: bool = False,
+    addcmul: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`x + gate * update_norm(update)`, rounded as `[x + [gate·update_norm(update)]]`.
 
-    `gate`, `index` and `gate_table` are as in `modulate`. With `clip`, an fp16 result saturates at
-    ±65504; other dtypes ignore it.
+    `gate`, `index`, `gate_table` and `addcmul` are as in `modulate`. With `clip`, an fp16 result
+    saturates at ±65504; other dtypes ignore it.
     """
     check_tensor("update", update)
     call = row_fields(
@@ -64,6 +71,7 @@ def gated_residual(
         clip=clip,
         modulated=False,
         index=index,
+        addcmul=addcmul,
     )
     return GATED_RESIDUAL(call, (out,))[0]
 
@@ -83,6 +91,8 @@ def residual_modulate(
     shift_table: Tensor | None = None,
     plus_one: bool = True,
     clip: bool = False,
+    addcmul: bool = False,
+    out_dtype: torch.dtype | None = None,
     out: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`gated_residual`, then `modulate` of its rounded result, in one pass.
@@ -104,6 +114,8 @@ def residual_modulate(
         shift=shift,
         shift_table=shift_table,
         index=index,
+        addcmul=addcmul,
+        out_dtype=out_dtype,
     )
     residual, modulated = RESIDUAL_MODULATE(call, out_pair(out))
     return residual, modulated

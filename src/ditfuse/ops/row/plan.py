@@ -30,7 +30,7 @@ def plan_rows(call: "RowCall", outs: Sequence[Tensor]) -> Plan | str:
 
     x, shape, width = call.x, outs[-1].shape, outs[-1].shape[-1]
     tensors = dict(zip(call.labels(), tensors_of(call)))
-    if reason := checks.dtype_reason(t for name, t in tensors.items() if name != "index"):
+    if reason := checks.dtype_reason([*outs, *(t for n, t in tensors.items() if n != "index")]):
         return reason
     tensors["residual_out"] = None if call.update is None else outs[0]
     tensors["out"] = outs[-1] if call.modulated else None
@@ -69,6 +69,7 @@ def plan_rows(call: "RowCall", outs: Sequence[Tensor]) -> Plan | str:
         update_norm.stage,
         *map(call.form, PARAMETERS),
         call.plus_one,
+        call.addcmul,
         call.clip and outs[0].dtype == torch.float16,
         *tile[:3],
     )

@@ -1,0 +1,11 @@
+from benchmarks.support.step_case import StepCase
+from ditfuse.models.minimax_h3 import FAMILY
+from ditfuse.samples.denoisers import SAMPLES
+
+CASES = [
+    StepCase(
+        "MiniMax-H3, 1344 × 768, 8 latent frames, 4 blocks",
+        FAMILY,
+        SAMPLES["minimax-h3"].shallow(4),
+    )
+]

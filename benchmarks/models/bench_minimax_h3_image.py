@@ -1,0 +1,12 @@
+from benchmarks.support.step_case import StepCase
+from ditfuse.models.minimax_h3_image import FAMILY
+from ditfuse.samples.denoisers import SAMPLES
+
+CASES = [
+    StepCase(
+        "MiniMax-H3 for pictures, 1024², 4 blocks",
+        FAMILY,
+        SAMPLES["minimax-h3-image"].shallow(4),
+        compiled=False,
+    )
+]

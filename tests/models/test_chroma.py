@@ -1,0 +1,9 @@
+from ditfuse.models import chroma
+from ditfuse.samples.denoisers import SAMPLES
+from tests.models.contract import ESSENTIALS, FamilyContract
+
+
+class TestChroma(FamilyContract):
+    family, sample = chroma.FAMILY, SAMPLES["chroma"]
+    cacheable = False
+    without_a_gpu = ESSENTIALS

@@ -1,0 +1,9 @@
+from ditfuse.models import hunyuan_video15
+from ditfuse.samples.denoisers import SAMPLES
+from tests.models.contract import ESSENTIALS, FamilyContract
+
+
+class TestHunyuanVideo15(FamilyContract):
+    family, sample = hunyuan_video15.FAMILY, SAMPLES["hunyuan-video15"]
+    cacheable = False
+    without_a_gpu = ESSENTIALS

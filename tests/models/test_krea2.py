@@ -1,0 +1,13 @@
+from ditfuse.models import krea2
+from ditfuse.samples.denoisers import SAMPLES
+from tests.models.contract import ESSENTIALS, FamilyContract
+
+
+class TestKrea2(FamilyContract):
+    family, sample = krea2.FAMILY, SAMPLES["krea2"]
+    cacheable = False
+    without_a_gpu = ESSENTIALS
+
+    def with_heads(self, sample, choose):
+        heads, shared = choose([(1, 1), (2, 1), (4, 2)])
+        return sample.with_config(num_attention_heads=heads, num_key_value_heads=shared)

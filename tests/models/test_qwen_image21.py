@@ -1,0 +1,27 @@
+import dataclasses
+
+from ditfuse.models import qwen_image21
+from ditfuse.patching.patcher import patch, report
+from ditfuse.samples.denoisers import SAMPLES
+from tests.models.contract import ESSENTIALS, FamilyContract
+from tests.models.rig import Rig
+from tests.support.bits import assert_same_bits
+
+
+class TestQwenImage21(FamilyContract):
+    family, sample = qwen_image21.FAMILY, SAMPLES["qwen-image21"]
+    cacheable = False
+    follows_backend = reports_a_processor = False
+    without_a_gpu = (*ESSENTIALS, "editing")
+    variants = ({}, {"causal_condition": False})
+    capturable = False
+
+    def test_editing_with_the_kv_cache(self, device):
+        rig = Rig(dataclasses.replace(self.sample.small(), grid=(2, 4, 2)), device)
+        outputs = []
+        for model in (rig.stock, patch(rig.twin)):
+            cache = qwen_image21.stock.QwenImage21KVCache(1)
+            modes = ("extract", "cached", "cached")
+            outputs.append([rig.run(model, kv_cache=cache, kv_cache_mode=m)[0] for m in modes])
+        assert_same_bits(*outputs)
+        assert report(rig.twin).fused > 0 == report(rig.twin).fallback
