@@ -62,7 +62,8 @@ def hook(name, edit, model, inputs):
 
 def draw(random, model, inputs):
     names = _inside_blocks(model)
-    shallow = [name for name in names if name.count(".") == 2]
+    depth = sorted({name.count(".") for name in names})[1]  # The blocks' own children.
+    shallow = [name for name in names if name.count(".") == depth]
     batched = [
         key for key, x in inputs.items() if isinstance(x, (torch.Tensor, list)) and len(x) == 2
     ]

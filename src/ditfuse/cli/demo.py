@@ -14,7 +14,8 @@ from torch import Tensor
 from ditfuse.patching.patcher import patch, report
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.selfcheck import same_bits
-from ditfuse.samples.denoisers import Config, Sample
+from ditfuse.samples.calls import Config
+from ditfuse.samples.denoisers import Sample
 
 _EXTRA = ("diffusers", "accelerate", "transformers", "tqdm")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ditfuse.samples.denoisers import Config
+from ditfuse.samples.calls import Config
 from ditfuse.samples.weights import seeded
 
 Shape = tuple[int, ...]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ditfuse.samples.denoisers import Config
+from ditfuse.samples.calls import Config
 from ditfuse.samples.weights import seeded
 
 
