@@ -79,7 +79,7 @@ def test_activations_and_rotations_are_checked_too(device, monkeypatch):
     calls = lambda: (gelu(x), apply_rope(x, Rope(x[0, :, :32], x[1, :, :32], rounding="addcmul")))  # noqa: E731
     monkeypatch.setattr(torch, "addcmul", lambda total, a, b: total + a * b)
     monkeypatch.setitem(ACTIVATIONS, "gelu_erf", lambda x: x * torch.sigmoid(1.702 * x))
-    with counting() as tally:
+    with as_on_gpu(), counting() as tally:
         actual = calls()
     assert tally.fused == 0 and ["differs" in reason for reason in tally.reasons] == [True, True]
     assert_same_bits(actual, on_reference(calls))

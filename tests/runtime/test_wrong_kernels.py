@@ -26,8 +26,8 @@ FAULTS = {
     "a gate's product fused into the sum": (
         "row",
         "row",
-        "branch = _apply(branch, factor, GATE, MULTIPLY=True)\n        y = add(y, branch)",
-        "y = tl.fma(branch.to(tl.float32), factor, y.to(tl.float32))\n        y = y",
+        "y = add(y, _apply(branch, factor, GATE, MULTIPLY=True))",
+        "y = tl.fma(branch.to(tl.float32), factor, y.to(tl.float32))",
         lambda x, wide: gated_residual(x, x.flip(1), wide),
     ),
     "a rotation's product fused into the sum": (

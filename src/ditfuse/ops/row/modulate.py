@@ -18,9 +18,9 @@ def modulate(
     scale_table: Tensor | None = None,
     shift_table: Tensor | None = None,
     plus_one: bool = True,
+    out: Tensor | None = None,
     addcmul: bool = False,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
 ) -> Tensor:
     """`norm(x) * (1 + scale) + shift`, rounded as `[[norm(x)·[1 + scale]] + shift]`.
 
@@ -53,8 +53,8 @@ def gated_residual(
     index: Tensor | None = None,
     gate_table: Tensor | None = None,
     clip: bool = False,
-    addcmul: bool = False,
     out: Tensor | None = None,
+    addcmul: bool = False,
 ) -> Tensor:
     """`x + gate * update_norm(update)`, rounded as `[x + [gate·update_norm(update)]]`.
 
@@ -91,9 +91,9 @@ def residual_modulate(
     shift_table: Tensor | None = None,
     plus_one: bool = True,
     clip: bool = False,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
     addcmul: bool = False,
     out_dtype: torch.dtype | None = None,
-    out: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`gated_residual`, then `modulate` of its rounded result, in one pass.
 
