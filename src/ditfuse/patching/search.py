@@ -222,7 +222,8 @@ def models_in(target: object) -> list[nn.Module]:
         )
     raise TypeError(
         f"{type(target).__name__} holds no model that ditfuse knows. It knows the blocks of "
-        f"{', '.join(names[0] for names in FAMILIES.values())}."
+        f"{', '.join(names[0] for names in FAMILIES.values())}. For any other model, use "
+        'torch.compile(model, backend="ditfuse").'
     )
 
 

@@ -62,7 +62,7 @@ class Sample:
         make = Maker(batch, self.grid, self.text, dtype, torch.device(device))
         timestep = make.constant(0.5 * self.time_scale)
         given = {self.time_key: timestep, "return_dict": False}
-        return given | self.conditioning(make, model.config)
+        return given | self.conditioning(make, getattr(model, "config", self.config))
 
     def predict(self, model: nn.Module, inputs: Config, latents: Tensor, sigma: Tensor) -> Tensor:
         timestep = (

@@ -13,7 +13,7 @@ def seeded(build: Callable[[], Any], dtype: torch.dtype, device: torch.device | 
 
     with init_empty_weights():
         model = build()
-    in_fp32 = set(model._keep_in_fp32_modules or ())
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     if type(model).__module__.startswith("transformers.") and dtype != torch.float16:
         in_fp32.clear()
     generator, weights = torch.Generator(device).manual_seed(0), {}

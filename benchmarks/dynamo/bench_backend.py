@@ -1,0 +1,58 @@
+"""A step of models without recipes: stock, and with their blocks compiled by each backend."""
+
+import functools
+from typing import Any
+
+import torch
+
+from benchmarks.support import timing
+from benchmarks.support.part_case import PartCase, sharing_weights, stepping
+from benchmarks.support.step_case import compile_blocks, profile
+from ditfuse.dynamo.backend import compile_graph
+from ditfuse.runtime.tally import counting
+from ditfuse.samples.others import OTHERS, Block
+
+
+class BackendCase(PartCase):
+    compiled = False  # Its first steps are timed, so nothing may fill the caches before.
+
+    def contenders(self, compiled: bool) -> dict[str, Any]:
+        assert self.compile is not None
+        models = {"stock": self.build()}
+        for name, backend in (("compile", "inductor"), ("ditfuse", compile_graph)):
+            models[name] = sharing_weights(models["stock"])
+            self.compile(models[name], backend=backend)
+        return models
+
+    def fallbacks(self, models: dict[str, Any]) -> dict[str, int]:
+        with counting() as counts:
+            self.call(models["ditfuse"])
+        return dict(counts.reasons)
+
+    def measure(self, models: dict[str, Any]) -> dict[str, Any]:
+        firsts = {n: timing.wall_time(functools.partial(self.call, m)) for n, m in models.items()}
+        return super().measure(models) | {"kind": "backend", "first_s": firsts}
+
+    def profiles(self) -> dict[str, dict[str, float]]:
+        calls = {n: functools.partial(self.call, m) for n, m in self.contenders(True).items()}
+        for call in calls.values():
+            call()
+        return {name: profile(call) for name, call in calls.items()}
+
+
+@functools.cache
+def _block_inputs() -> list[torch.Tensor]:
+    shapes = (1, 4096, 3072), (1, 3072)
+    return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+
+
+CASES = [
+    *(BackendCase(sample.title, *stepping(sample), compile_blocks) for sample in OTHERS.values()),
+    BackendCase(
+        "A block of one's own, 4096 × 3072",
+        lambda: Block(3072, 24).to("cuda", torch.bfloat16),
+        lambda block: block(*_block_inputs()),
+        functools.partial(Block.compile, dynamic=False),
+        rounds=31,
+    ),
+]

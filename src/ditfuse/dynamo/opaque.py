@@ -1,0 +1,97 @@
+"""Hides a call from the compilers, so that it runs PyTorch's own kernel on eager's layouts."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ditfuse.dynamo import nodes
+from ditfuse.dynamo.nodes import value
+
+Runner = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
+
+_runners: dict[str, Runner] = {}
+"""Each hidden call by its description, which is all that the compilers' caches know of it."""
+
+
+def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    return _runners[description](tensors, sizes)
+
+
+_library = torch.library.Library("ditfuse_graph", "DEF")
+_library.define(
+    "eager(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_library.impl("eager", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("ditfuse_graph::eager", _run, lib=_library)
+EAGER = torch.ops.ditfuse_graph.eager.default
+
+
+@dataclass(frozen=True)
+class _Slot:
+    is_size: bool
+    place: int
+
+
+def _runner(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], picks: Sequence[int] | None
+) -> Runner:
+    """`picks` are the results that are read, of a function that has several."""
+
+    def run(*operands: Sequence[Any]) -> list[Tensor]:
+        def filled(item: Any) -> Any:
+            if type(item) is _Slot:
+                return operands[item.is_size][item.place]
+            return [*map(filled, item)] if isinstance(item, list) else item
+
+        result = function(*map(filled, args), **{k: filled(v) for k, v in kwargs.items()})
+        return [result] if picks is None else [result[pick] for pick in picks]
+
+    return run
+
+
+def hidden_call(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], picks: Sequence[int] | None
+) -> tuple[str, list[Any], list[Any]]:
+    """The arguments for `EAGER`. Those of `function` may be nodes, or what nodes compute."""
+    operands: tuple[list[Any], list[Any]] = ([], [])
+
+    def slot(item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            return [*map(slot, item)]
+        if not isinstance(item, (fx.Node, Tensor, torch.SymInt)):
+            return item
+        own = operands[is_size := not isinstance(value(item), Tensor)]
+        own.append(item)
+        return _Slot(is_size, len(own) - 1)
+
+    args, kwargs = slot(args), {name: slot(item) for name, item in kwargs.items()}
+    description = f"{function.__module__}.{function.__name__}{args}{kwargs}{picks}"
+    _runners[description] = _runner(function, args, kwargs, picks)
+    return description, *operands
+
+
+def call_hidden(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return EAGER(*hidden_call(function, args, kwargs, None))[0]
+
+
+def has_plain_operands(node: fx.Node) -> bool:
+    kinds = (Tensor, torch.SymInt, int)
+    return all(isinstance(value(operand), kinds) for operand in node.all_input_nodes)
+
+
+def hide(node: fx.Node) -> None:
+    """Replaces a call of an ATen operator, unless it takes or gives other things than tensors."""
+    several = isinstance(value(node), (list, tuple))
+    results = [*node.users] if several else [node]
+    picks: Any = [result.args[-1] for result in results] if several else None
+    if several and not all(result.target is operator.getitem for result in results):
+        return
+    if results and has_plain_operands(node) and all(isinstance(value(y), Tensor) for y in results):
+        nodes.replace(results, EAGER, hidden_call(node.target, node.args, node.kwargs, picks), node)
+        for replaced in dict.fromkeys([*results, node]):
+            node.graph.erase_node(replaced)

@@ -1,0 +1,125 @@
+"""Inductor's part: its options, and which pointwise operations it computes as eager does.
+
+That depends on the release, the dtypes and even a constant operand. So each kind of call is
+compiled and compared with eager's result on this device, on every 16-bit value.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ditfuse.dynamo.nodes import value
+from ditfuse.runtime.selfcheck import same_bits
+
+OPTIONS = {
+    # Round where eager code rounds, and merge no product into a sum.
+    "emulate_precision_casts": True,
+    "eager_numerics.division_rounding": True,
+    "eager_numerics.disable_ftz": True,
+    # These replace operations by others, or compute constants in double precision.
+    "pattern_matcher": False,
+    "joint_graph_constant_folding": False,
+    "constant_and_index_propagation": False,
+    # These change layouts, by which PyTorch picks its kernels.
+    "shape_padding": False,
+    "layout_optimization": False,
+    "comprehensive_padding": False,
+    "fallback_random": True,
+}
+_PATTERNS = 2**16
+
+
+def has_inductor(device: torch.device) -> bool:
+    """On a CPU, graphs are only rewritten to test that, which needs no C++ compiler."""
+    return device.type == "cuda"
+
+
+def by_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """A context of its own keeps it from the records of the tracer that has called us."""
+    fake_mode = detect_fake_mode(inputs)
+    with tracing(TracingContext(fake_mode) if fake_mode else None):
+        return torch._inductor.compile(graph, list(inputs), OPTIONS)
+
+
+@dataclass(frozen=True)
+class Operand:
+    place: int
+    dtype: torch.dtype
+    device: torch.device
+    has_axes: bool
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A pointwise call without its shapes."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    spelling: str
+    """Tells constants apart that Python takes as equal, such as 0, 0.0 and -0.0."""
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "Kind":
+        def general(place: int, item: Any) -> Any:
+            x = value(item)
+            return Operand(place, x.dtype, x.device, x.dim() > 0) if isinstance(x, Tensor) else x
+
+        args = tuple(general(*pair) for pair in enumerate(node.args))
+        kwargs = tuple((k, general(len(args), item)) for k, item in node.kwargs.items())
+        return cls(node.target, args, kwargs, repr((args, kwargs)))
+
+
+_is_exact: dict[Kind, bool] = {}
+
+
+def values_for(operand: Operand) -> Tensor:
+    """Every 16-bit value, in an order of its own for each place, and then ordinary numbers."""
+    generator = torch.Generator().manual_seed(operand.place)
+    noise = 3 * torch.randn(2 * _PATTERNS, generator=generator, device="cpu", dtype=torch.float64)
+    if not operand.has_axes:
+        x = noise[0].abs() + 1
+    elif operand.dtype.is_floating_point:
+        patterns = torch.randperm(_PATTERNS, generator=generator, device="cpu").to(torch.int16)
+        x = torch.cat([patterns.view(torch.bfloat16), patterns.view(torch.float16), noise])
+    else:
+        x = torch.cat([noise, noise**7]) * (noise.repeat(2) > -1)
+    return x.to(operand.dtype).to(operand.device)
+
+
+def _try(kinds: Sequence[Kind]) -> list[bool]:
+    """All in one graph, since a compilation takes seconds."""
+    graph, operands = fx.Graph(), list[Operand]()
+
+    @functools.cache
+    def placeholder(operand: Operand) -> fx.Node:
+        operands.append(operand)
+        return graph.placeholder(f"operand_{len(operands)}")
+
+    def argument(item: Any) -> Any:
+        return placeholder(item) if isinstance(item, Operand) else item
+
+    calls = [
+        (kind.target, tuple(map(argument, kind.args)), {k: argument(v) for k, v in kind.kwargs})
+        for kind in kinds
+    ]
+    graph.output(tuple(graph.call_function(*call) for call in calls))
+    module = fx.GraphModule(torch.nn.Module(), graph)
+    with _disable_current_modes(), tracing(None), torch.no_grad():
+        inputs = [values_for(operand) for operand in operands]
+        expected = module(*inputs)
+        return list(map(same_bits, by_inductor(module, inputs)(*inputs), expected))
+
+
+def inexact(calls: Sequence[fx.Node]) -> set[fx.Node]:
+    """Those of the pointwise calls for which Inductor does not give eager's bits."""
+    kinds = {node: Kind.of(node) for node in calls if has_inductor(value(node).device)}
+    if untried := [kind for kind in dict.fromkeys(kinds.values()) if kind not in _is_exact]:
+        _is_exact.update(zip(untried, _try(untried)))
+    return {node for node in calls if node not in kinds or not _is_exact[kinds[node]]}

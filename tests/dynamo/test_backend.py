@@ -1,0 +1,174 @@
+import copy
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tomllib
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ditfuse
+from ditfuse import dynamo
+from ditfuse.dynamo import lowering, opaque
+from ditfuse.samples.denoisers import SAMPLES
+from ditfuse.samples.others import OTHERS, Block
+from tests.dynamo.rig import (
+    HAS_GPU,
+    assert_compiled_alike,
+    checked,
+    compiled,
+    eager_graphs,
+    ops_run,
+    ours,
+)
+from tests.support.bits import assert_same_bits
+from tests.support.tensors import maker
+
+
+@pytest.fixture
+def make(device):
+    return maker(device, torch.bfloat16)
+
+
+def normed(x):
+    return F.layer_norm(x, x.shape[-1:]).softmax(-1).tanh()
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_model_without_recipes_at_two_resolutions(name, device):
+    sample = OTHERS[name].small()
+    model = sample.model(torch.bfloat16, device)
+    run = copy.deepcopy(model)
+    run._repeated_blocks = [type(m).__name__ for m in run.modules() if "Block" in type(m).__name__]
+    run.compile_repeated_blocks(backend="ditfuse")
+    for grid in (sample.grid, (sample.grid[0], 4, 6))[: 2 if HAS_GPU or name == "sana" else 1]:
+        inputs = dataclasses.replace(sample, grid=grid).inputs(model, torch.bfloat16, device, 2)
+        assert ops_run(assert_compiled_alike(run, model, **inputs)) >= 2
+
+
+def test_a_block_of_ones_own_compiles_once_for_all_sizes(device, make, calls):
+    block = Block(128, 2).to(device, torch.bfloat16)
+    run = torch.compile(block, backend="ditfuse", dynamic=True, fullgraph=True)
+    for tokens in (16, 25):
+        assert ops_run(assert_compiled_alike(run, block, make(2, tokens, 128), make(2, 128))) >= 4
+    assert (calls["modulate"], calls["residual_modulate"]) == (3, 1)
+
+
+def test_a_patched_model_keeps_its_ops_and_gains_more(device):
+    sample = SAMPLES["flux2"].small()
+    model = sample.model(torch.bfloat16, device)
+    inputs, twin = sample.inputs(model, torch.bfloat16, device), ditfuse.patch(copy.deepcopy(model))
+    with checked() as patched:
+        twin(**inputs)
+    counts = assert_compiled_alike(compiled(twin), model, **inputs)
+    assert ops_run(counts) >= ops_run(patched) > 0
+
+
+def test_graph_breaks(make, calls):
+    def function(x):
+        y = normed(x)
+        return normed(y * 2 if y.sum() > 0 else y)
+
+    assert_compiled_alike(compiled(function), function, make(4, 64))
+    assert ours(calls) == {"modulate": 2}
+
+
+def test_autocast(device, make):
+    block = Block(128, 2).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_compiled_alike(compiled(block), block, make(2, 8, 128).float(), make(2, 128).float())
+
+
+def test_the_check_leaves_no_trace_in_inputs_buffers_or_the_random_state(device, make):
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.steps = nn.BatchNorm1d(64), nn.Parameter(torch.zeros(()))
+
+        def forward(self, x, row):
+            x.add_(torch.rand_like(x))
+            self.steps.add_(1)
+            return normed(self.norm(x)) * row
+
+    outcomes, start = [], make(4, 64).float()
+    for wrap in (lambda model: model, compiled):
+        model, x = Stateful().to(device), start.clone()
+        torch.manual_seed(1)
+        with checked() as counts:
+            results = [wrap(model)(x, x[1]) for _ in range(2)]
+        outcomes.append([*results, x, *model.state_dict().values(), torch.rand(2, device=device)])
+    assert_same_bits(*outcomes)
+    assert eager_graphs(counts) == [] and ops_run(counts) == 2
+
+
+def test_a_graph_that_differs_runs_eagerly_with_one_warning_that_names_the_place(make, monkeypatch):
+    def runner(function, *call, right=opaque._runner):
+        run = right(function, *call)
+        return (lambda *a: [2 * y for y in run(*a)]) if "softmax" in str(function) else run
+
+    monkeypatch.setattr(opaque, "_runner", runner)
+    monkeypatch.setattr(opaque, "_runners", {})
+    run, x = compiled(normed), make(4, 64)
+    with checked() as counts, pytest.warns(RuntimeWarning) as caught:
+        results = [run(x) for _ in range(3)]
+    assert_same_bits(results, [normed(x)] * 3)
+    (warning,) = (str(w.message) for w in caught if "ditfuse" in str(w.message))
+    assert f"first at `softmax` ({__file__}:{normed.__code__.co_firstlineno + 1})" in warning
+    assert (counts.fused, counts.fallback, len(eager_graphs(counts))) == (0, 3, 1)
+
+
+@pytest.mark.parametrize("stage", ["compiled", "fails"])
+def test_a_failure_of_ours_costs_only_speed(stage, make, monkeypatch):
+    def fail(*arguments):
+        raise ZeroDivisionError
+
+    def failing_later(graph, inputs):
+        return lowering.Lowered(fail, [])
+
+    monkeypatch.setattr("ditfuse.dynamo.backend.device_obstacle", lambda *devices: None)
+    monkeypatch.setattr(
+        "ditfuse.dynamo.backend.lowered", fail if stage == "compiled" else failing_later
+    )
+    x = make(4, 64)
+    with pytest.warns(RuntimeWarning, match=rf"{stage} \(ZeroDivisionError"):
+        assert_same_bits(compiled(normed)(x), normed(x))
+
+
+def test_a_graph_that_needs_gradients_runs_eagerly(make, calls):
+    x, gradients = make(4, 64).requires_grad_(), []
+    for run in (normed, compiled(normed)):
+        with ditfuse.backend("triton"), ditfuse.counting() as counts:
+            gradients += torch.autograd.grad(run(x)[:, 0].sum(), x)
+    assert_same_bits(*gradients)
+    assert counts.reasons == {"A graph runs eagerly: gradients are needed": 1} and not calls
+
+
+def test_a_device_without_kernels_runs_eagerly(calls):
+    x = torch.randn(4, 64)
+    with ditfuse.counting() as counts:
+        assert_same_bits(compiled(normed)(x), normed(x))
+    assert "the tensors are on cpu" in eager_graphs(counts)[0] and not calls
+
+
+def test_the_error_for_an_unknown_model_points_to_the_backend():
+    with pytest.raises(TypeError, match=r'torch.compile\(model, backend="ditfuse"\)'):
+        ditfuse.patch(Block(64, 1))
+
+
+def test_the_entry_point_and_the_import_name_the_same_function():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["entry-points"][dynamo._ENTRY.group] == {"ditfuse": dynamo._ENTRY.value}
+
+
+def test_the_import_alone_registers_it_without_loading_the_compiler():
+    code = """
+import importlib.metadata, sys, torch, ditfuse
+assert "torch._dynamo" not in sys.modules
+importlib.metadata.entry_points = lambda **options: importlib.metadata.EntryPoints()
+print(torch.compile(torch.neg, backend="ditfuse")(torch.ones(1)).item())
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "-1.0\n", result.stderr

@@ -1,0 +1,67 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ditfuse.dynamo import pointwise
+from tests.dynamo.rig import assert_compiled_alike, compiled, ours
+from tests.support.tensors import maker
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_trial_has_every_16_bit_value_in_another_order_for_each_operand(dtype):
+    first, second = (
+        pointwise.values_for(pointwise.Operand(place, dtype, torch.device("cpu"), True))
+        for place in (0, 1)
+    )
+    every = torch.arange(2**16).to(torch.int16).view(dtype)
+    numbers = every[~every.isnan()].view(torch.int16)
+    assert torch.isin(numbers, first.view(torch.int16)).all() and first.isnan().any()
+    assert (first != second).float().mean() > 0.8
+
+
+@pytest.mark.usefixtures("inductor")
+def test_an_operation_that_differs_for_one_value_is_kept_from_inductor(device, calls, monkeypatch):
+    def faulty(graph, inputs):
+        """Stands for Inductor. Its tanh and SiLU are wrong at a value that no real input has."""
+        for node in graph.graph.nodes:
+            if node.target in (torch.ops.aten.tanh.default, torch.ops.aten.silu.default):
+                node.target = lambda x, right=node.target: right(x).masked_fill(x == 2**-100, 1)
+        return torch.fx.Interpreter(graph).run
+
+    def function(x, y):
+        return F.silu(x) * y + x.tanh()
+
+    monkeypatch.setattr(pointwise, "by_inductor", faulty)
+    monkeypatch.setattr(pointwise, "_is_exact", {})
+    assert_compiled_alike(compiled(function), function, *maker(device, torch.bfloat16)(2, 4, 64))
+    assert calls == {"swiglu": 1, "eager tanh": 1, "aten add.Tensor": 1}
+
+
+@pytest.mark.usefixtures("inductor")
+def test_inductor_fuses_the_rest_with_eagers_roundings_and_layouts(device, calls):
+    def function(x, y, weight):
+        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        z = (x.float() * y + turned.float() * y).to(x.dtype) * x + x
+        return F.linear(F.layer_norm(z, [64]).transpose(0, 1) * 0.3, weight), z.mT
+
+    make, run = maker(device, torch.bfloat16), compiled(function, dynamic=True)
+    for rows in (5, 9):
+        x, y = make(2, rows, 64), make(rows, 64, dtype=torch.float32)
+        assert_compiled_alike(run, function, x, y, make(32, 64))
+    assert ours(calls) == {"residual_modulate": 1} and calls["aten mul.Tensor"] >= 2
+    assert calls["aten stack"] == calls["aten add.Tensor"] == 1
+
+
+@pytest.mark.gpu
+def test_every_common_operation_has_eagers_bits_one_way_or_the_other(dtype):
+    def function(x, y):
+        unary = (F.silu, F.gelu, F.relu, F.mish, F.softplus, torch.tanh, torch.sigmoid, torch.exp)
+        unary += (torch.log, torch.sqrt, torch.rsqrt, torch.sin, torch.cos, torch.neg, torch.erf)
+        return [
+            *(each(x) for each in unary),
+            *(F.gelu(x, approximate="tanh"), x / y, x / 3, 3 / x, x**3, x * 0.1 + 0.3),
+            *(torch.addcmul(x, x, y), torch.lerp(x, y, 0.3), x.clamp(-1, 1), x * y - y),
+        ]
+
+    x = pointwise.values_for(pointwise.Operand(7, dtype, torch.device("cuda"), True))
+    assert_compiled_alike(compiled(function), function, x, x.flip(0))
