@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from benchmarks.support.part_case import PartCase, compile_decoder
+from benchmarks.support.replay_case import ReplayCase
 from ditfuse.models import flux2, pixels  # noqa: F401  These tie this file to its recipes.
 from ditfuse.models.text import qwen3  # noqa: F401
 from ditfuse.models.vae import kl  # noqa: F401
@@ -20,12 +21,6 @@ def compile_blocks_and_vae(pipeline: Any) -> None:
     compile_decoder(pipeline.vae)
 
 
-CASES = [
-    PartCase(
-        "FLUX.2 klein 4B, a whole picture, 4 steps, 1024²",
-        lambda: klein(torch.bfloat16, "cuda"),
-        draw,
-        compile_blocks_and_vae,
-        rounds=9,
-    )
-]
+NAME = "FLUX.2 klein 4B, a whole picture, 4 steps, 1024²"
+_WORK = lambda: klein(torch.bfloat16, "cuda"), draw, compile_blocks_and_vae
+CASES = [PartCase(NAME, *_WORK, rounds=9), ReplayCase(f"{NAME}, replayed", *_WORK, rounds=9)]

@@ -16,6 +16,7 @@ from benchmarks.support.step_case import profile
 from ditfuse.patching.patcher import patch, report
 from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.samples.autoencoders import Autoencoder, Shape, noise
+from ditfuse.samples.denoisers import Sample
 from ditfuse.samples.text_encoders import TextEncoder
 
 
@@ -23,6 +24,18 @@ def sharing_weights(stock: Any) -> Any:
     parts = getattr(stock, "components", {"": stock}).values()
     weights = (p for part in parts if isinstance(part, torch.nn.Module) for p in part.parameters())
     return copy.deepcopy(stock, {id(weight): weight for weight in weights})
+
+
+def stepping(sample: Sample) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """Builds a denoiser, and makes one step with it."""
+    inputs: dict[str, Any] = {}
+
+    def step(model: Any) -> Any:
+        if not inputs:
+            inputs.update(sample.inputs(model, torch.bfloat16, "cuda"))
+        return model(**inputs)
+
+    return functools.partial(sample.model, torch.bfloat16, "cuda"), step
 
 
 def _comparable(output: Any) -> list[Tensor]:
@@ -60,6 +73,9 @@ class PartCase:
                 self.call(model)
         return {}
 
+    def fallbacks(self, models: dict[str, Any]) -> dict[str, int]:
+        return report(models["ditfuse"]).reasons
+
     def run(self) -> dict[str, Any]:
         return self.measure(self.contenders(compiled=True))
 
@@ -78,7 +94,7 @@ class PartCase:
         return {
             "kind": "part",
             "finite": all(bool(tensor.isfinite().all()) for tensor in due),
-            "fallbacks": report(models["ditfuse"]).reasons,
+            "fallbacks": self.fallbacks(models),
             "contenders": {
                 name: {
                     "ms": 1e3 * statistics.median(times[name]),

@@ -202,6 +202,28 @@ def _idle_table(cases: dict[str, Any]) -> str:
     return _table(["Step", "Stock", "Patched", "Ratio"], rows)
 
 
+def _replay_table(cases: dict[str, Any]) -> str:
+    rows, others = [], ("stock", "compile", "reduce-overhead", "ditfuse", "graphs")
+    for name, case in cases.items():
+        times = [_timed(case["contenders"].get(key), "ms") for key in others]
+        device = case["contenders"]["graphs"].get("device_ms")
+        rows.append([name, *times, f"{device:.1f}" if device else "", case["graph_bytes"] >> 20])
+    header = ["Work", "Stock", "compile", "reduce-overhead", "ditfuse", "With graphs"]
+    return _table([*header, "Its device time", "Graphs' MiB"], rows)
+
+
+def _backend_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        stock, compiled, ours = (case["contenders"][key] for key in _STEP_CONTENDERS)
+        times = [_timed(own, "ms") for own in (stock, compiled, ours)]
+        glue = f"{ours['glue_ms'] / stock['glue_ms']:.2f}" if "glue_ms" in ours else ""
+        firsts = [f"{case['first_s'][key]:.0f}" for key in ("compile", "ditfuse")]
+        rows.append([name, *times, glue, *firsts, sum(case["fallbacks"].values())])
+    header = ["Model", "Stock", "compile", "ditfuse", "Glue ÷ stock's"]
+    return _table([*header, "compile's first step, s", "Ours, s", "Fallbacks"], rows)
+
+
 def tables(results: Results) -> dict[str, str]:
     """Markdown by section name."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
@@ -211,8 +233,9 @@ def tables(results: Results) -> dict[str, str]:
         found["maps"] = _op_tables(maps)["ops"].partition("\n\n")[0]
     if parts := _cases(results, "part"):
         found |= _part_tables(parts)
-    simple = {"idle": _idle_table, "weights": _weights_table}
-    for kind, table in (simple | {"format": _formats_table, "scale": _scale_table}).items():
+    simple = {"idle": _idle_table, "weights": _weights_table, "format": _formats_table}
+    simple |= {"scale": _scale_table, "replay": _replay_table, "backend": _backend_table}
+    for kind, table in simple.items():
         if cases := _cases(results, kind):
             found[kind] = table(cases)
     return found | (_step_tables(steps) if steps else {}) | (_op_tables(ops) if ops else {})

@@ -28,6 +28,14 @@ _KINDS = {  # The first pattern that a kernel's name matches. All others are glu
 }
 
 
+def compile_blocks(model: Any, **options: Any) -> None:
+    """Some models list no repeated blocks. Theirs are the members of their lists of layers."""
+    lists = (child for child in model.children() if isinstance(child, torch.nn.ModuleList))
+    listed = {type(block).__name__ for blocks in lists for block in blocks}
+    model._repeated_blocks = model._repeated_blocks or sorted(listed)
+    model.compile_repeated_blocks(dynamic=False, **options)
+
+
 @dataclass
 class StepCase:
     name: str
@@ -45,9 +53,7 @@ class StepCase:
         for name in ["compile"] * self.compiled + ["ditfuse"]:
             models[name] = copy.deepcopy(stock, {id(p): p for p in stock.parameters()})
         if self.compiled:
-            if not stock._repeated_blocks:  # SD3 lists none.
-                models["compile"]._repeated_blocks = [type(stock.transformer_blocks[0]).__name__]
-            models["compile"].compile_repeated_blocks(dynamic=False)
+            compile_blocks(models["compile"])
         return models["ditfuse"], {
             name: functools.partial(m, **inputs) for name, m in models.items()
         }

@@ -1,12 +1,12 @@
 """A step with LoRAs or quantised weights, which also stands beside the patched plain step."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from benchmarks.support.part_case import PartCase, sharing_weights
+from benchmarks.support.part_case import PartCase, sharing_weights, stepping
+from benchmarks.support.step_case import compile_blocks
 from ditfuse.patching.patcher import patch
 from ditfuse.samples.denoisers import SAMPLES, Sample
 from ditfuse.samples.linears import block_linears
@@ -22,18 +22,7 @@ _MODELS = {
 
 class WeightsCase(PartCase):
     def __init__(self, name: str, sample: Sample, convert: Convert, compiled: bool) -> None:
-        inputs: dict[str, Any] = {}
-
-        def step(model: Any) -> Any:
-            if not inputs:
-                inputs.update(sample.inputs(model, torch.bfloat16, "cuda"))
-            return model(**inputs)
-
-        def compile_blocks(model: Any) -> None:
-            model.compile_repeated_blocks(dynamic=False)
-
-        build = functools.partial(sample.model, torch.bfloat16, "cuda")
-        super().__init__(name, build, step, compile_blocks if compiled else None)
+        super().__init__(name, *stepping(sample), compile_blocks if compiled else None)
         self._convert = convert
 
     def contenders(self, compiled: bool) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Fused Triton kernels for diffusion models, with the same bits as eager PyTorch."""
 
-from ditfuse import released  # noqa: F401
+from ditfuse import dynamo, released  # noqa: F401
 from ditfuse.ops.activation import geglu, gelu, glu, silu, swiglu
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
@@ -9,16 +9,21 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
 from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
-from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.reporting import Report, report
+from ditfuse.patching.verification import verify
 from ditfuse.runtime.choice import backend
+from ditfuse.runtime.tally import counting
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Norm",
+    "Report",
     "Rope",
     "apply_rope",
     "backend",
+    "counting",
     "gated_residual",
     "geglu",
     "gelu",
@@ -39,4 +44,5 @@ __all__ = [
     "tokens_to_heads",
     "tril",
     "unpatch",
+    "verify",
 ]

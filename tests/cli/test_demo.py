@@ -1,6 +1,8 @@
+import subprocess
 import sys
 from unittest.mock import Mock
 
+import diffusers
 import pytest
 import torch
 from PIL import Image
@@ -107,3 +109,21 @@ def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
     assert main(["demo"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "needs diffusers" in line and ".[diffusers]" in line
+
+
+def test_a_modular_pipeline(tmp_path, capsys):
+    pipeline, parts = diffusers.Flux2KleinAutoBlocks().init_pipeline(), tiny_pipeline().components
+    pipeline.update_components(**parts)
+    pipeline.save_pretrained(str(tmp_path / "model"), overwrite_modular_index=True)
+    assert not (tmp_path / "model/model_index.json").exists()
+    options = ["--prompt", "a fox", "--steps", "1", "--size", "16", "--output", str(tmp_path)]
+    assert main(["demo", "--model", str(tmp_path / "model"), *options]) == 0
+    out = capsys.readouterr().out
+    assert "picture's bytes identical: yes" in out and "ms text encoder" in out
+    assert Image.open(tmp_path / "patched.png").size == (16, 16)
+
+
+def test_other_libraries_load_in_silence():
+    code = "from ditfuse.cli import libraries; libraries.load(); import diffusers.models.attention"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

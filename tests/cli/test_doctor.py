@@ -1,7 +1,8 @@
 import pytest
 import torch
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
-from ditfuse.cli import doctor
+from ditfuse.cli import doctor, libraries
 from ditfuse.cli.main import main
 from ditfuse.runtime.choice import backend, current_backend
 
@@ -32,3 +33,19 @@ def test_a_wrong_result_or_an_error_fails(capsys, monkeypatch, fault, words):
     with backend("triton"):
         assert main(["doctor"]) == 1
     assert words in capsys.readouterr().out
+
+
+def test_it_checks_every_recipe_and_names_code_that_differs(monkeypatch):
+    assert not any("differs" in line for _, line in libraries.findings())
+    monkeypatch.setattr(WanTransformerBlock, "forward", lambda self, x: x)
+    found = list(libraries.findings())
+    assert [name for name, _ in found if name] == ["torch", *libraries.LIBRARIES]
+    assert [line for _, line in found if "differs" in line] == [
+        "WanTransformerBlock.forward differs, so it runs as stock"
+    ]
+
+
+def test_a_package_is_found_by_its_import_name(monkeypatch):
+    monkeypatch.setattr(doctor, "_distributions", lambda: {"tryton": ["pytest"]})
+    assert doctor._version("tryton") == f"{pytest.__version__} (pytest)"
+    assert doctor._version("absent") == "not installed"

@@ -181,11 +181,12 @@ def test_unreadable_code_is_never_reviewed(monkeypatch):
 def test_the_whole_model_compiles(rig):
     torch.compiler.reset()
     expected = rig.run(rig.stock)
-    with torch.no_grad(), on_kernels(gradients=True), counting() as tally:
+    with torch.no_grad(), on_kernels(gradients=True):
         if rig.device == "cpu":  # The model of CUDA's arithmetic cannot be traced.
             expected = patch(copy.deepcopy(rig.stock))(**rig.inputs)
         compiled = torch.compile(patch(rig.twin), backend="eager", fullgraph=True)
-        assert_same_bits(compiled(**rig.inputs), expected)
+        with counting() as tally:
+            assert_same_bits(compiled(**rig.inputs), expected)
     assert (tally.fused, tally.reasons) == (15, {})  # The compiler takes the one copy.
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.verification import now, side_by_side
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.samples.calls import Config
@@ -44,39 +43,36 @@ def device_name() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 def compare(target: object, work: Callable[[str], Run]) -> bool:
-    """Does the work under the labels "stock" and "patched", and prints how the two compare."""
-    runs, peaks, on_gpu = [], [], torch.cuda.is_available()
-    for label in ("stock", "patched"):
-        if label == "patched":
-            patch(target)
+    """Does the work as `verify` does a call, and prints how stock and patched compare."""
+    runs, peaks, on_gpu = {}, {}, torch.cuda.is_available()
+
+    def call(label: str) -> dict[str, Tensor]:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
-        with torch.no_grad(), contextlib.nullcontext() if on_gpu else backend("torch"):
-            runs.append(work(label))
-        peaks.append(torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0)
-    (stock, patched), counts = runs, report(target)
+        runs[label] = work(label)
+        peaks[label] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0
+        return runs[label].results
+
+    # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
+    with contextlib.nullcontext() if on_gpu else backend("torch"):
+        found = side_by_side(target, call, [])
+    stock, patched = runs["stock"], runs["patched"]
 
     print(f"{'':18}{'stock':>10}{'patched':>10}{'speed-up':>11}")
     for name, before in stock.seconds.items():
         after = patched.seconds[name]
         print(f"{'ms ' + name:18}{before * 1e3:10.1f}{after * 1e3:10.1f}{before / after:9.2f} ×")
-    memory = f"{peaks[0]:10.2f}{peaks[1]:10.2f}" if on_gpu else "  not measured on a CPU"
-    print(f"{'GiB peak memory':18}{memory}")
-    verdicts = {name: same_bits(due, patched.results[name]) for name, due in stock.results.items()}
-    for name, identical in verdicts.items():
-        print(f"{name} identical: {'yes' if identical else 'NO'}")
-    print(counts)
-    if not counts.fused:
+    memory = f"{peaks['stock']:10.2f}{peaks['patched']:10.2f}"
+    print(f"{'GiB peak memory':18}{memory if on_gpu else '  not measured on a CPU'}")
+    for name, due in stock.results.items():
+        print(f"{name} identical: {'yes' if same_bits(due, patched.results[name]) else 'NO'}")
+    if not found.identical:
+        print(found.blame())
+    print(found.report)
+    if not found.report.fused:
         print("The PyTorch path ran, not the kernels, so there is no speed-up to see.")
-    return all(verdicts.values())
+    return found.identical
 
 
 def denoise(sample: Sample, model: torch.nn.Module, inputs: Config, steps: int) -> Iterator[Tensor]:
@@ -111,7 +107,6 @@ def on_random_weights(sample: Sample, steps: int) -> bool:
         for latents in tqdm(denoise(sample, model, inputs, steps), f"{label:7}", steps):  # noqa: B007
             times.append(now())
         seconds = [end - start for start, end in pairwise(times)]
-        step = statistics.median(seconds[1:] or seconds)  # The first loads or compiles kernels.
-        return Run({"a step": step}, {"final latents": latents.cpu()})
+        return Run({"a step": statistics.median(seconds)}, {"final latents": latents.cpu()})
 
     return compare(model, work)

@@ -1,6 +1,8 @@
-"""`ditfuse doctor`: versions, the path that each op family takes here, and the self-checks."""
+"""`ditfuse doctor`: versions, the path of each op family, the self-checks, and the recipes."""
 
+import contextlib
 import functools
+import importlib.util
 import platform
 from collections.abc import Callable
 from importlib import metadata
@@ -8,6 +10,7 @@ from importlib import metadata
 import torch
 from torch import Tensor
 
+from ditfuse.cli import libraries
 from ditfuse.ops.activation import gelu, swiglu
 from ditfuse.ops.channel.call import CHANNEL, ChannelCall
 from ditfuse.ops.channel.group_norm import group_norm
@@ -26,6 +29,7 @@ _REDUCERS = {
     "pow(2).mean": Norm("rms", rounding="before_weight"),
 }
 _WIDTHS = (128, 3072)
+_distributions = functools.cache(metadata.packages_distributions)
 
 
 def _rotations(x: Tensor) -> list[Tensor]:
@@ -51,10 +55,13 @@ _FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
 
 
 def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
+    """By its import name: Triton also comes as pytorch-triton, triton-rocm or triton-windows."""
+    for name in [*_distributions().get(package, ()), package]:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name) + f" ({name})" * (name != package)
+    if importlib.util.find_spec(package) is None:
         return "not installed"
+    return getattr(importlib.import_module(package), "__version__", "of an unknown version")
 
 
 def _describe(device: torch.device) -> str:
@@ -97,7 +104,7 @@ def run() -> int:
     x = selfcheck.sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
     mode = choice.current_backend.get()
     print(f"{'python':14}{platform.python_version()} on {platform.platform()}")
-    for package in ("ditfuse", "torch", "triton", "diffusers", "transformers"):
+    for package in ("ditfuse", "torch", "triton", *libraries.LIBRARIES):
         print(f"{package:14}{_version(package)}")
     print(f"{'device':14}{_describe(x.device)}\n{'backend':14}{mode}\n\nOps")
 
@@ -115,4 +122,8 @@ def run() -> int:
         except Exception as error:
             healthy, line = False, f"FAILED with {type(error).__name__}: {error}"
         print(f"  {name:12}{line}")
+
+    print("\nRecipes")
+    for library, line in libraries.findings():
+        print(f"  {library:14}{line}")
     return 0 if healthy else 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ditfuse.cli import demo, doctor, picture
+from ditfuse.cli import demo, doctor, libraries, picture
 from ditfuse.samples.denoisers import SAMPLES
 
 
@@ -25,7 +25,13 @@ def _demo(given: argparse.Namespace) -> bool:
     if given.model is None:
         pipeline, prompt = picture.with_random_weights(), given.prompt or "a fox in the snow"
         return picture.on_pipeline(
-            pipeline, "klein", prompt, given.steps or 4, given.size, given.output
+            pipeline,
+            "klein",
+            prompt,
+            given.steps or 4,
+            given.size,
+            given.output,
+            guidance_scale=1.0,
         )
     if given.prompt is None:
         raise demo.DemoError("--model needs --prompt")
@@ -66,6 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return doctor.run()
     try:
         demo.require_extra()
+        libraries.load()
         identical = _demo(given)
     except demo.DemoError as error:
         print(f"ditfuse: {error}", file=sys.stderr)

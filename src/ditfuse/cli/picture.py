@@ -10,12 +10,13 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ditfuse.cli.demo import DemoError, Run, compare, device_name, now
-from ditfuse.patching.patcher import report
+from ditfuse.cli.demo import DemoError, Run, compare, device_name
+from ditfuse.patching.reporting import report
 from ditfuse.patching.search import processors_in
+from ditfuse.patching.verification import now
 from ditfuse.samples import pipeline as sample
 
-_WARM_UP_STEPS = 2
+_INDEX, _MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 
 
 @contextlib.contextmanager
@@ -26,17 +27,29 @@ def _blaming(source: str, *errors: type[Exception]) -> Iterator[None]:
         raise DemoError(f"cannot use {source}: {' '.join(str(error).split())}") from None
 
 
-def load(source: str) -> Any:
-    from diffusers import DiffusionPipeline
+def _from_pretrained(source: str) -> Any:
+    """Some models come only as modular pipelines, whose index has another name."""
+    from diffusers import DiffusionPipeline, ModularPipeline
 
+    try:
+        return DiffusionPipeline.from_pretrained(source, dtype=torch.bfloat16)
+    except OSError:
+        if (Path(source) / _INDEX).is_file():
+            raise
+    pipeline = ModularPipeline.from_pretrained(source)
+    pipeline.load_components(dtype=torch.bfloat16)
+    return pipeline
+
+
+def load(source: str) -> Any:
     folder = Path(source).expanduser()
-    if folder.is_dir() and not (folder / "model_index.json").is_file():
-        raise DemoError(f"{source} is not a diffusers pipeline: it has no model_index.json")
+    if folder.is_dir() and not any((folder / name).is_file() for name in (_INDEX, _MODULAR_INDEX)):
+        raise DemoError(f"{source} is not a diffusers pipeline: it has no {_INDEX}")
     if not folder.is_dir() and (source.startswith((".", "/", "~")) or source.count("/") != 1):
         raise DemoError(f"{source} is neither a folder nor a model id such as owner/name")
     with _blaming(source, OSError, ValueError, TypeError):
-        pipeline = DiffusionPipeline.from_pretrained(str(folder), dtype=torch.bfloat16)
-        report(pipeline)  # Raises for an unknown model, before the stock run rather than after.
+        pipeline = _from_pretrained(str(folder))
+        report(pipeline)  # Raises for an unknown model, before it is moved.
     return pipeline.to(device_name())
 
 
@@ -63,7 +76,10 @@ def _timing_parts(pipeline: Any) -> Iterator[dict[str, float]]:
 
         return call
 
-    parts = [("text encoder", pipeline, "encode_prompt"), ("VAE", pipeline.vae, "decode")]
+    text = (pipeline, "encode_prompt")
+    if not hasattr(*text):  # A modular pipeline encodes in blocks of its own.
+        text = (getattr(pipeline, "text_encoder", None), "forward")
+    parts = [("text encoder", *text), ("VAE", getattr(pipeline, "vae", None), "decode")]
     parts += [("to PIL", processor, "postprocess") for processor in processors_in(pipeline)]
     with contextlib.ExitStack() as stack:
         for part, owner, name in parts:
@@ -74,6 +90,27 @@ def _timing_parts(pipeline: Any) -> Iterator[dict[str, float]]:
         yield seconds
 
 
+def _draw(pipeline: Any, **options: Any) -> tuple[list[Any], dict[str, Tensor]]:
+    """The picture or the video's frames, and what else must be identical."""
+    from diffusers import ModularPipeline
+
+    options |= {"generator": torch.Generator().manual_seed(0), "output_type": "pil"}
+    last: dict[str, Any] = {}
+
+    def keep_latents(_: object, step: int, timestep: Tensor, tensors: dict[str, Tensor]) -> object:
+        last.update(tensors)
+        return tensors
+
+    if isinstance(pipeline, ModularPipeline):
+        last = pipeline(**options).values
+        first = (last.get("images") or last["videos"])[0]
+    else:
+        first = pipeline(callback_on_step_end=keep_latents, **options)[0][0]
+    others = {"final latents": last.get("latents"), "sound": last.get("audio")}
+    results = {name: own.cpu() for name, own in others.items() if isinstance(own, Tensor)}
+    return first if isinstance(first, list) else [first], results
+
+
 def on_pipeline(
     pipeline: Any,
     source: str,
@@ -81,6 +118,7 @@ def on_pipeline(
     steps: int | None,
     size: int | None,
     folder: Path | None,
+    **more: object,
 ) -> bool:
     """With a `folder`, it saves both pictures: of a video, the first frame."""
     try:
@@ -89,40 +127,23 @@ def on_pipeline(
     except OSError as error:
         raise DemoError(f"cannot write to {folder}: {error.strerror}") from None
     given = {"num_inference_steps": steps, "height": size, "width": size}
-    options = {name: value for name, value in given.items() if value}
-    last: dict[str, Tensor] = {}
-
-    def keep_latents(_: object, step: int, timestep: Tensor, tensors: dict[str, Tensor]) -> object:
-        last.update(tensors)
-        return tensors
-
-    def draw(**changes: int) -> Any:
-        generator = torch.Generator().manual_seed(0)
-        fixed = {"generator": generator, "callback_on_step_end": keep_latents, "output_type": "pil"}
-        result = pipeline(prompt=prompt, **fixed, **options | changes)[0][0]
-        return result if isinstance(result, list) else [result]
+    options = {name: value for name, value in given.items() if value} | more
+    accepted = False
 
     def work(label: str) -> Run:
-        # The stock run may reject the size or want a picture. A later error is ours, and must show.
-        with _blaming(source, *(ValueError, TypeError) if label == "stock" else ()):
-            pipeline.set_progress_bar_config(disable=True)
-            draw(num_inference_steps=_WARM_UP_STEPS)
-            if torch.cuda.is_available():  # The self-checks of a first call need memory too.
-                torch.cuda.reset_peak_memory_stats()
-            pipeline.set_progress_bar_config(desc=f"{label:7}")
+        nonlocal accepted
+        # The first run may reject the size or want a picture. A later error is ours, and must show.
+        with _blaming(source, *() if accepted else (ValueError, TypeError)):
+            pipeline.set_progress_bar_config(desc=f"{label:7}", disable=label == "warm-up")
             with _timing_parts(pipeline) as parts:
-                start, frames = now(), draw()
+                start, (frames, results) = now(), _draw(pipeline, prompt=prompt, **options)
                 total = now() - start
-        if folder:
+        accepted = True
+        if folder and label != "warm-up":
             frames[0].save(folder / f"{label}.png")
             print(f"saved {folder / f'{label}.png'}")
         pixels = bytearray().join(frame.tobytes() for frame in frames)
-        return Run(
-            {**parts, "denoising": total - sum(parts.values()), "in all": total},
-            {
-                "final latents": last.pop("latents").cpu(),
-                "picture's bytes": torch.frombuffer(pixels, dtype=torch.uint8),
-            },
-        )
+        results["picture's bytes"] = torch.frombuffer(pixels, dtype=torch.uint8)
+        return Run({**parts, "denoising": total - sum(parts.values()), "in all": total}, results)
 
     return compare(pipeline, work)

@@ -60,7 +60,10 @@ class Norm:
         if reader is None:
             raise TypeError(
                 f"module is a {type(module).__qualname__}; expected torch's LayerNorm or RMSNorm, "
-                "or diffusers' RMSNorm or FP32LayerNorm"
+                "or diffusers' RMSNorm or FP32LayerNorm. Describe any other norm yourself: "
+                'Norm("layer", eps, weight, bias) for F.layer_norm, Norm("rms", eps, weight) for '
+                'F.rms_norm, or Norm("rms", eps, weight, rounding="before_weight") for '
+                "weight * (x * rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)"
             )
         norm = reader(module)
         if norm is None:

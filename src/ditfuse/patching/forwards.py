@@ -21,6 +21,8 @@ Wrap = Callable[[type, Method, str], Method]
 
 MARK = "_ditfuse_state"
 """The attribute of a patched module that holds its `Patch`. Stored pickles use this name."""
+GRAPHS = "_ditfuse_graphs"
+"""That which holds a model's `Graphs`, if it was patched with `graphs=True`. They use it too."""
 
 _stock_of: dict[Method, Method] = {}
 _intercepted: set[tuple[type, str]] = set()

@@ -11,6 +11,8 @@ from torch.nn.modules import module as torch_module
 from ditfuse.patching.fingerprint import watch
 from ditfuse.patching.forwards import is_class_forward
 
+FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
+ALL_REVIEWED: list["Reviewed"] = []
 _REVIEWED: dict[object, "Reviewed"] = {}
 
 
@@ -40,8 +42,15 @@ class Reviewed:
         self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
         prefix = f"{class_name}."
         self._methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]
+        ALL_REVIEWED.append(self)
         if method == "forward":
             _REVIEWED[self.stock_class] = self
+
+    @property
+    def library(self) -> str:
+        """A recipe's own file stands in for code that a library keeps in a table."""
+        home = self.source.__name__.partition(".")[0]
+        return self.names[-1].partition(".")[0] if home == "ditfuse" else home
 
     def differs(self, module: nn.Module) -> bool:
         """Whether the module would run other code than was read, through its class or its own."""

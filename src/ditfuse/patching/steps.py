@@ -13,19 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from ditfuse.patching.forwards import MARK, Method
-from ditfuse.patching.skipping import is_altered
+from ditfuse.patching.forwards import GRAPHS, MARK, Method
+from ditfuse.patching.skipping import FAMILIAR_CODE, is_altered
 from ditfuse.patching.views import one_step
 from ditfuse.runtime import choice
-from ditfuse.runtime.tally import current_tally
+from ditfuse.runtime.tally import Tally, current_tally, watching_tally
 
 if TYPE_CHECKING:
+    from ditfuse.patching.replay.graphs import Graphs
     from ditfuse.patching.state import Patch
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-
-_FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
 
 
 class Step(NamedTuple):
@@ -82,7 +81,7 @@ def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str 
 def _runs_unknown_code(module: nn.Module) -> bool:
     parts = (module, module.__dict__.get("processor", module))
     return is_altered(module) or not all(
-        type(p).__module__.startswith(_FAMILIAR_CODE) for p in parts
+        type(p).__module__.startswith(FAMILIAR_CODE) for p in parts
     )
 
 
@@ -95,39 +94,51 @@ def run(
     whole: bool,
 ) -> Any:
     """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
-    differentiable = torch.is_grad_enabled()
-    reason = device_obstacle(*devices_of(args, kwargs)) or mode_obstacle()
+    differentiable, devices = torch.is_grad_enabled(), devices_of(args, kwargs)
+    reason = device_obstacle(*devices) or mode_obstacle()
     if differentiable and not reason:
         reason = gradient_obstacle(module, args, kwargs)
-    token = current_step.set(Step(idle=bool(reason), frozen=differentiable))
-    try:
+    graphs = _graphs_of(module) if whole and current_step.get() is None else None
+
+    def step(args: Arguments, kwargs: Keywords) -> Any:
+        with one_step():
+            return method(module, *args, **kwargs)
+
+    with _following(state, Step(idle=bool(reason), frozen=differentiable)) as tally:
         if reason:
-            state.tally.reasons[f"{type(module).__name__}: {reason}"] += 1
+            tally.reasons[f"{type(module).__name__}: {reason}"] += 1
             if whole:
                 _warn_once(state, module, reason)
             return method(module, *args, **kwargs)
         if whole:
             state.refresh(module)
-        tally = state.tally
-        fused, fallbacks = tally.fused, tally.reasons.total()
-        with _following(state), one_step():
-            result = method(module, *args, **kwargs)
-        if whole and tally.fused == fused and tally.reasons.total() > fallbacks:
+        result = graphs.run(module, step, devices, args, kwargs) if graphs else step(args, kwargs)
+        if whole and tally.reasons and not tally.fused:
             _warn_once(state, module, tally.reasons.most_common(1)[0][0])
         return result
-    finally:
-        current_step.reset(token)
+
+
+def _graphs_of(model: nn.Module) -> "Graphs | None":
+    graphs = model.__dict__.get(GRAPHS)
+    if graphs and not graphs.serves(model):
+        graphs = model.__dict__[GRAPHS] = type(graphs)()
+    return graphs
 
 
 @contextlib.contextmanager
-def _following(state: "Patch") -> Iterator[None]:
-    """Has the ops take the patch's options, and count in its tally."""
-    tally_token, exact_token = current_tally.set(state.tally), choice.must_be_exact.set(state.exact)
+def _following(state: "Patch", step: Step) -> Iterator[Tally]:
+    """Has the ops take the patch's options. Their counts go to it, and to any `counting()`."""
+    step_token, exact_token = current_step.set(step), choice.must_be_exact.set(state.exact)
+    tally_token = current_tally.set(tally := Tally())
     try:
-        yield
+        yield tally
     finally:
         current_tally.reset(tally_token)
         choice.must_be_exact.reset(exact_token)
+        current_step.reset(step_token)
+        state.tally.add(tally)
+        if watching := watching_tally.get():
+            watching.add(tally)
 
 
 def _warn_once(state: "Patch", model: nn.Module, reason: str) -> None:

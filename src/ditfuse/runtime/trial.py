@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ditfuse.runtime.buffers import aligned_like, twin
 from ditfuse.runtime.call import KERNEL_DTYPES, Call, Plan, Shape, tensors_of, with_tensors
-from ditfuse.runtime.launch import VECTOR_BYTES, Launch, Launches, variant
+from ditfuse.runtime.launch import Launch, Launches, variant
 
 ELEMENTS = 2**21
 ROUNDS = 6
@@ -28,18 +29,6 @@ def elements(outs: Sequence[Tensor]) -> int:
     return max(out.numel() for out in outs)
 
 
-def _empty(like: Tensor, shape: Shape, strides: Sequence[int]) -> Tensor:
-    """An empty tensor with the dtype and alignment of `like`."""
-    offset = like.data_ptr() % VECTOR_BYTES // like.element_size()
-    span = sum(max(size - 1, 0) * step for size, step in zip(shape, strides)) + 1
-    memory = torch.empty(offset + span, dtype=like.dtype, device=like.device)
-    return memory.as_strided(shape, strides, offset)
-
-
-def _twin(tensor: Tensor) -> Tensor:
-    return _empty(tensor, tensor.shape, tensor.stride())
-
-
 def _resized(tensor: Tensor, shape: Shape) -> Tensor:
     """An empty tensor of another shape, that a kernel cannot tell from `tensor`.
 
@@ -52,7 +41,7 @@ def _resized(tensor: Tensor, shape: Shape) -> Tensor:
             old_extent = strides[axis] * tensor.shape[axis]
             strides[axis] = extent + (gap and (gap % _PERIOD or _PERIOD))
             extent = strides[axis] * shape[axis]
-    return _empty(tensor, shape, strides)
+    return aligned_like(tensor, shape, strides)
 
 
 def congruent(size: int, wanted: float) -> int:
@@ -94,7 +83,7 @@ def stand_in(call: Call, outs: Sequence[Tensor], plan: Plan) -> Trial:
         trial = _attempt(call, outs, shapes)
         if trial and variant(trial.launch) == variant(plan.launch):
             return trial
-    return Trial(with_tensors(call, _twin), [_twin(out) for out in outs], plan.launch)
+    return Trial(with_tensors(call, twin), [twin(out) for out in outs], plan.launch)
 
 
 # The data takes few kinds of operator, because a GPU loads code for each at its first use.

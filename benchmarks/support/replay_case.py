@@ -1,0 +1,41 @@
+"""Work with `graphs=True`, beside the same without, and beside PyTorch's own CUDA graphs."""
+
+import functools
+from typing import Any
+
+import torch
+
+from benchmarks.support.part_case import PartCase, sharing_weights
+from benchmarks.support.step_case import profile
+from ditfuse.patching.patcher import patch, report
+
+_CALLS_BEFORE_REPLAYS = 3
+
+
+def _reserved() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+class ReplayCase(PartCase):
+    def contenders(self, compiled: bool) -> dict[str, Any]:
+        models = super().contenders(compiled)
+        if compiled and isinstance(models["stock"], torch.nn.Module):
+            models["reduce-overhead"] = sharing_weights(models["stock"])
+            models["reduce-overhead"].compile(mode="reduce-overhead", dynamic=False)
+        return models | {"graphs": patch(sharing_weights(models["stock"]), graphs=True)}
+
+    def measure(self, models: dict[str, Any]) -> dict[str, Any]:
+        for model in models.values():  # Ours is the last.
+            before = _reserved()
+            for _ in range(_CALLS_BEFORE_REPLAYS):
+                self.call(model)
+        graph_bytes, counts = _reserved() - before, report(models["graphs"])
+        found = {"kind": "replay", "graph_bytes": graph_bytes, "unreplayed": counts.unreplayed}
+        return super().measure(models) | found
+
+    def profiles(self) -> dict[str, dict[str, float]]:
+        call = functools.partial(self.call, self.contenders(compiled=False)["ditfuse"])
+        call()
+        times = (value for key, value in profile(call).items() if key.endswith("_ms"))
+        return {"graphs": {"device_ms": sum(times)}}

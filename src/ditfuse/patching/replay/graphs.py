@@ -1,0 +1,168 @@
+"""A model's graphs: when a call is captured, replayed, or left to run as usual.
+
+The first call with a key runs as usual. The second does too, while it is watched for all that a
+graph cannot do. Then it is captured, and the graph is kept if its replay has that call's bits.
+"""
+
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ditfuse.patching.replay import gpu as gpus
+from ditfuse.patching.replay import keys, obstacles
+from ditfuse.patching.replay.gpu import Gpu
+from ditfuse.patching.replay.keys import Unreplayable
+from ditfuse.patching.replay.recording import Recording
+from ditfuse.patching.replay.snapshot import Snapshot
+from ditfuse.runtime import randomness
+from ditfuse.runtime.buffers import copy_of
+from ditfuse.runtime.selfcheck import is_capturing, same_bits
+from ditfuse.runtime.tally import counting_apart
+
+MOST_GRAPHS = 8
+_MOST_KEYS = 256
+_WORTHWHILE_REPLAYS = 8
+_MOST_PATIENCE = 64
+_UNSETTLED = "its state or its shapes keep changing, so a capture would not pay"
+
+Step = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Graphs:
+    """Pickles name this class, but hold none of its contents."""
+
+    def __init__(self) -> None:
+        self.replayed = 0
+        self.reasons = Counter[str]()
+        """The calls that could not be replayed, by cause."""
+        self._owner: weakref.ref[nn.Module] | None = None
+        self._snapshot: Snapshot | None = None
+        self._known = OrderedDict[Hashable, Recording | str]()
+        """Each key's graph, or why it has none. They hold for as long as the snapshot does."""
+        self._sightings = Counter[Hashable]()
+        self._patience = 1
+        """How many calls with a key run before it is captured."""
+        self._blocker: weakref.ref[nn.Module] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Graphs, ()
+
+    def serves(self, model: nn.Module) -> bool:
+        """A shallow copy of a model starts with the same `Graphs`."""
+        self._owner = self._owner or weakref.ref(model)
+        return self._owner() is model
+
+    def run(self, model: nn.Module, step: Step, devices: list[torch.device], *call: Any) -> Any:
+        """`step(*call)`, where `call` is the arguments and the keywords."""
+        gpu = next(filter(None, map(gpus.gpu_of, devices)), None)
+        if gpu is None or is_capturing(gpu.device):
+            return step(*call)
+        with Gpu.lock:
+            tensors: list[Tensor] = []
+            found = self._look_up(model, gpu, call, tensors)
+            if isinstance(found, Recording):
+                self.replayed += 1
+                found.replays += 1
+                return found.run(tensors)
+            if isinstance(found, tuple):
+                return self._capture(model, gpu, step, call, tensors, found)
+            if found:
+                self.reasons[found] += 1
+        return step(*call)
+
+    def _look_up(
+        self, model: nn.Module, gpu: Gpu, call: Any, tensors: list[Tensor]
+    ) -> Recording | tuple[Any, ...] | str | None:
+        """The call's graph, or its key if it is to be captured now, or else any reason why not."""
+        if self._snapshot and not self._snapshot.holds(model):
+            self._drop(*self._known)
+            self._snapshot = None
+            self._sightings.clear()
+        blocker = self._blocker() if self._blocker else None
+        if blocker is not None and (reason := obstacles.in_module(blocker, blocker is model)):
+            return reason
+        try:
+            arguments = keys.describe(call, tensors)
+        except Unreplayable as error:
+            return str(error)
+        if any(tensor.device != gpu.device for tensor in tensors):
+            return "its arguments are on several devices"
+        if reason := obstacles.in_surroundings():
+            return reason
+        asks = type(model).__module__.startswith("transformers.")
+        padded = obstacles.has_padding(call[1]) if asks else None
+        key = arguments, padded, gpu.device, keys.settings()
+        if key in self._known:
+            self._known.move_to_end(key)
+            return self._known[key]
+        if len(self._sightings) >= _MOST_KEYS:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        if self._sightings[key] <= self._patience:
+            return _UNSETTLED if self._sightings[key] > 1 or self._patience > 2 else None
+        return self._blocked(model) or key
+
+    def _blocked(self, model: nn.Module) -> str | None:
+        """The module is remembered, so that later calls need not look at the others."""
+        for module in model.modules():
+            if reason := obstacles.in_module(module, module is model):
+                self._blocker = weakref.ref(module)
+                return reason
+        return None
+
+    def _drop(self, *keys: Hashable) -> None:
+        """A capture costs a few steps. After one that did not pay, the next waits twice as long."""
+        dropped = [self._known.pop(key) for key in keys]
+        paid = any(isinstance(r, Recording) and r.replays >= _WORTHWHILE_REPLAYS for r in dropped)
+        self._patience = 1 if paid else min(2 * self._patience, _MOST_PATIENCE)
+        for key in keys:
+            self._sightings.pop(key, None)
+
+    def _capture(
+        self, model: nn.Module, gpu: Gpu, step: Step, call: Any, tensors: list[Tensor], key: Any
+    ) -> Any:
+        """Returns the results of the call that it watches."""
+        if len(self._known) >= MOST_GRAPHS:
+            self._drop(next(iter(self._known)))
+        snapshot = self._snapshot = self._snapshot or Snapshot(model)
+        before, random = [copy_of(tensor) for tensor in tensors], randomness.state([gpu.device])
+        with gpu.syncs() as syncs:
+            results = step(*call)
+        try:
+            if reason := obstacles.first_sync(syncs, padded=key[1]):
+                raise Unreplayable(reason)
+            if keys.describe(call, []) != key[0] or not all(map(same_bits, before, tensors)):
+                raise Unreplayable("it writes to its arguments")
+            if not all(map(same_bits, random, randomness.state([gpu.device]))):
+                raise Unreplayable("random numbers were drawn during its step")
+            if not snapshot.holds(model):
+                raise Unreplayable("its step changes its own state")
+            self._known[key] = _proven(gpu, step, call, tensors, snapshot, results)
+        except Unreplayable as error:
+            self._known[key] = str(error)
+            self.reasons[str(error)] += 1
+        return results
+
+
+def _proven(
+    gpu: Gpu, step: Step, call: Any, tensors: list[Tensor], snapshot: Snapshot, results: Any
+) -> Recording:
+    """A recording whose replay has given `results`."""
+    expected, found = list[Tensor](), list[Tensor]()
+    outline = keys.describe(results, expected)
+    try:
+        recording = Recording(gpu, step, call, tensors, snapshot.tensors)
+        with counting_apart():
+            replayed = recording.run(tensors)
+    except Unreplayable:
+        raise
+    except Exception as error:  # The step itself has succeeded, so no error is the caller's.
+        cause = " ".join(str(error).split())[:120]
+        raise Unreplayable(f"its capture failed ({type(error).__name__}: {cause})") from None
+    if keys.describe(replayed, found) != outline or not all(map(same_bits, found, expected)):
+        raise Unreplayable("its replay does not give the bits of its step")
+    return recording

@@ -1,0 +1,68 @@
+"""Code that must run for each call, and so rules a replay out. A replay runs no Python."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ditfuse.patching.forwards import is_class_forward, stock_of
+from ditfuse.patching.skipping import FAMILIAR_CODE
+
+_FAMILIAR = (*FAMILIAR_CODE, "torch.", "kernels.")  # The last two decorate forwards.
+_COLLECTING = "transformers.utils.output_capturing"
+
+
+def in_surroundings() -> str | None:
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "there is a hook on all modules"
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        return "a dispatch or function mode is on"
+    collector = getattr(sys.modules.get(_COLLECTING), "_active_collector", None)
+    return "a model around it collects its states" if collector and collector.get() else None
+
+
+def _is_familiar(code: Any) -> bool:
+    """By the globals of the function and of all that it wraps, whose name it may have taken."""
+    code = stock_of(code)
+    inner = getattr(code, "__wrapped__", None)
+    home = getattr(code, "__globals__", {}).get("__name__", "")
+    return home.startswith(_FAMILIAR) and (inner is None or _is_familiar(inner))
+
+
+def in_module(module: nn.Module, is_model: bool) -> str | None:
+    """PyTorch's hooks on the model itself run outside its step, as do transformers' own."""
+    name, own = type(module).__name__, vars(module)
+    hooks = (
+        () if is_model else (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
+    )
+    if any(getattr(hook, "__module__", None) != _COLLECTING for hook in hooks):
+        return f"its {name} has a hook"
+    if "forward" in own and not is_class_forward(own["forward"], module):
+        return f"offloading, a cache, casting or other code wraps the forward of its {name}"
+    if own.get("_compiled_call_impl"):
+        return f"its {name} is compiled"
+    processor = own.get("processor")
+    code = [type(module).forward, *[type(processor).__call__] * (processor is not None)]
+    code += [item for item in own.values() if hasattr(item, "__globals__")]
+    if not (type(module).__module__.startswith(FAMILIAR_CODE) and all(map(_is_familiar, code))):
+        return f"its {name} runs code that is not a known library's"
+    return None
+
+
+def has_padding(keywords: dict[str, Any]) -> bool | None:
+    """What transformers asks the GPU about a mask, unless it is being captured.
+
+    Under capture it takes the answer to be yes. None says that there is no such mask.
+    """
+    mask = keywords.get("attention_mask")
+    return not mask.all() if isinstance(mask, Tensor) and mask.dim() == 2 else None
+
+
+def first_sync(places: Iterable[str], padded: bool | None) -> str | None:
+    for place in places:
+        if not (padded and "transformers/masking_utils.py" in place.replace("\\", "/")):
+            return f"the host waits for the GPU at {place}"
+    return None

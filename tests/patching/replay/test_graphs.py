@@ -1,0 +1,310 @@
+import copy
+import dataclasses
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import accelerate
+import diffusers
+import pytest
+import torch
+from diffusers.models import attention_dispatch
+from peft import LoraConfig
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ditfuse.patching.forwards import GRAPHS
+from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.replay import graphs
+from ditfuse.runtime.choice import backend, current_backend
+from ditfuse.samples.denoisers import SAMPLES
+from ditfuse.samples.pipeline import klein
+from ditfuse.samples.text_encoders import TEXT_ENCODERS
+from tests.models.rig import Rig, tensors_of
+from tests.support.bits import assert_same_bits
+
+
+class Pair(Rig):
+    """Each step has new latents, so that a replay of old ones would show."""
+
+    def __init__(self, device, name="flux2"):
+        super().__init__(SAMPLES[name].small(), device)
+        patch(self.twin, graphs=True)
+
+    def steps(self, count, **changes):
+        """How many of that many steps were replayed."""
+        before, key = report(self.twin).replayed, self.sample.latent_key
+        for _ in range(count):
+            inputs = self.inputs | changes
+            inputs[key] = torch.randn_like(inputs[key])
+            assert_same_bits(*(tensors_of(model(**inputs)) for model in (self.twin, self.stock)))
+        return report(self.twin).replayed - before
+
+    def change(self, edit):
+        for model in (self.stock, self.twin):
+            torch.manual_seed(1)
+            edit(model)
+
+    def sized(self, height):
+        sample = dataclasses.replace(self.sample, grid=(1, height, 2))
+        return sample.inputs(self.stock, self.dtype, self.device)
+
+    def reason(self):
+        return " ".join(report(self.twin).unreplayed)
+
+
+@pytest.fixture
+def pair(device):
+    return Pair(device)
+
+
+def attention(model):
+    return model.transformer_blocks[0].attn
+
+
+def add_lora(model, name="default", rank=2):
+    config = LoraConfig(r=rank, target_modules=["to_q", "to_v"], init_lora_weights=False)
+    model.add_adapter(config, name)
+
+
+@pytest.mark.parametrize("name", ["flux2", "sd3", "qwen-image", "wan"])
+def test_from_the_third_step_on_it_replays_and_counts_as_before(device, name):
+    pair = Pair(device, name)
+    assert pair.steps(1) == 0
+    once = report(pair.twin)
+    assert pair.steps(3) == 2 and report(pair.twin).unreplayed == {}
+    assert report(pair.twin).fused == 4 * once.fused
+    assert report(pair.twin).fallback > 0 if device == "cpu" else once.fused > 0 == once.fallback
+    assert "2 steps replayed" in str(report(pair.twin))
+
+
+def test_results_are_the_callers_to_keep_with_stocks_type_and_strides(pair):
+    pair.steps(2, return_dict=True)
+    inputs = pair.inputs | {"return_dict": True}
+    kept, expected = pair.twin(**inputs), pair.stock(**inputs)
+    assert pair.steps(1, return_dict=True) == 1
+    assert type(kept) is type(expected) and kept.sample.stride() == expected.sample.stride()
+    assert_same_bits(kept.sample, expected.sample)
+
+
+CHANGES = {
+    "a LoRA": lambda m: add_lora(m, "other", rank=4),
+    "its scale": lambda m: m.set_adapters("default", 0.5),
+    "its switch": lambda m: m.disable_adapters(),
+    "its fusing": lambda m: m.fuse_lora(),
+    "its removal": lambda m: m.unload_lora(),
+    "a weight's values": lambda m: m.proj_out.weight.mul_(2),
+    "its data": lambda m: setattr(m.proj_out.weight, "data", -m.proj_out.weight.data),
+    "its strides": lambda m: setattr(w := attention(m).to_k.weight, "data", w.data.t()),
+    "a parameter": lambda m: setattr(m.proj_out, "weight", nn.Parameter(-m.proj_out.weight)),
+    "a module": lambda m: setattr(attention(m), "norm_q", nn.Identity()),
+    "a number": lambda m: setattr(attention(m).norm_k, "eps", 0.5),
+    "a hook": lambda m: attention(m).register_forward_hook(lambda _, x, y: (2 * y[0], y[1])),
+    "a block less": lambda m: m.single_transformer_blocks.pop(0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_replay_is_never_stale(pair, change):
+    pair.change(add_lora)
+    assert pair.steps(4) == 2
+    before = pair.stock(**pair.inputs)[0]
+    pair.change(CHANGES[change])
+    assert change == "its fusing" or not torch.equal(pair.stock(**pair.inputs)[0], before)
+    assert pair.steps(4) == {"a weight's values": 4, "a hook": 0}.get(change, 1)
+
+
+def test_python_arguments_have_graphs_of_their_own(pair):
+    pair.change(add_lora)
+    counts = [pair.steps(3, joint_attention_kwargs={"scale": s}) for s in (0.5, 0.25, 0.5)]
+    assert counts == [1, 1, 3]
+
+
+def test_attention_backends_and_pytorchs_settings(pair, monkeypatch):
+    registry = attention_dispatch._AttentionBackendRegistry
+    names = attention_dispatch.AttentionBackendName
+    native = registry._backends[names.NATIVE]
+    monkeypatch.setattr(registry, "_active_backend", names.NATIVE)
+    monkeypatch.setitem(registry._backends, names._NATIVE_MATH, lambda **a: 0.5 * native(**a))
+    assert pair.steps(4) == 2
+    with sdpa_kernel(SDPBackend.MATH):
+        assert pair.steps(3) == 1
+    with torch.inference_mode():
+        assert pair.steps(3) == 1
+    with attention_dispatch.attention_backend(names._NATIVE_MATH):
+        assert pair.steps(11) == 8
+    pair.change(lambda model: model.set_attention_backend("native"))
+    assert pair.steps(3) == 1
+
+
+@pytest.mark.filterwarnings("ignore:ditfuse leaves")
+def test_a_monkeypatched_class_is_noticed(pair, monkeypatch):
+    assert pair.steps(4) == 2
+    forward = nn.SiLU.forward
+    monkeypatch.setattr(nn.SiLU, "forward", lambda self, x: 0.5 * forward(self, x))
+    assert pair.steps(4) == 0 and "not a known library's" in pair.reason()
+
+
+def own_processor(model):
+    base = type(attention(model).processor)
+    mine = type("Mine", (base,), {"__call__": lambda *a, **k: base.__call__(*a, **k)})
+    mine.__call__.__wrapped__ = base.__call__
+    attention(model).set_processor(mine())
+
+
+def cached(model):
+    model.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=int))
+
+
+def offloaded(model):
+    accelerate.cpu_offload(model, model.device)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [(offloaded, "offloading"), (cached, "a cache"), (own_processor, "not a known library's")],
+)
+def test_code_that_must_run_each_time_is_left_to_run(pair, edit, words):
+    pair.change(edit)
+    assert pair.steps(4) == 0 and words in pair.reason()
+
+
+def test_a_step_that_draws_random_numbers_is_not_replayed(pair):
+    pair.change(lambda model: attention(model).to_out.__setitem__(1, nn.Dropout(0.5)))
+    outputs = []
+    for model in (pair.stock, pair.twin):
+        torch.manual_seed(0)
+        outputs.append([model(**pair.inputs)[0] for _ in range(4)])
+    assert_same_bits(*outputs)
+    assert "random numbers" in pair.reason()
+
+
+def test_an_argument_that_may_change_unseen(pair):
+    assert pair.steps(3, joint_attention_kwargs={"unused": object()}) == 0
+    assert "takes or returns a object" in pair.reason()
+
+
+def test_a_replay_with_other_bits_is_not_kept(pair, monkeypatch):
+    run = graphs.Recording.run
+    monkeypatch.setattr(graphs.Recording, "run", lambda *call: (-run(*call)[0],))
+    assert pair.steps(4) == 0 and "does not give the bits" in pair.reason()
+
+
+def test_the_number_of_graphs_is_bounded_and_captures_that_do_not_pay_get_rarer(pair, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    made, record = weakref.WeakSet(), graphs.Recording
+    captures = []
+
+    class Counted(record):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            made.add(self), captures.append(1)
+
+    monkeypatch.setattr(graphs, "Recording", Counted)
+    for _ in range(10):
+        for height in (2, 3, 4, 5):
+            pair.steps(1, **pair.sized(height))
+    assert len(made) == 2 and len(captures) <= 6
+    assert "keep changing" in pair.reason()
+
+
+@pytest.mark.parametrize("how", ["unpatch", "patch again", "del"])
+def test_graphs_are_freed_at_once(pair, how):
+    assert pair.steps(3) == 1
+    (recording,) = map(weakref.ref, vars(pair.twin)[GRAPHS]._known.values())
+    gc.disable()
+    try:
+        {"unpatch": unpatch, "patch again": patch, "del": lambda _: vars(pair).pop("twin")}[how](
+            pair.twin
+        )
+        assert recording() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, copy.copy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_leaves_them_behind_and_captures_its_own(pair, duplicate):
+    pickle.dumps(pair.twin)
+    assert pair.steps(3) == 1
+    original, pair.twin = pair.twin, duplicate(pair.twin)
+    pair.steps(1)
+    assert pair.steps(2) == 1 and report(original).replayed == 1
+
+
+def test_two_threads(pair):
+    mode, calls = current_backend.get(), [pair.sized(3 + n % 2) for n in range(16)]
+    for call in calls:
+        call["hidden_states"] = torch.randn_like(call["hidden_states"])
+
+    def step(call):
+        stream = torch.cuda.Stream() if pair.device == "cuda" else None
+        with torch.no_grad(), backend(mode), torch.cuda.stream(stream):
+            return pair.twin(**call)[0].cpu()
+
+    expected = [pair.stock(**call)[0].cpu() for call in calls]
+    with ThreadPoolExecutor(2) as pool:
+        assert_same_bits(list(pool.map(step, calls)), expected)
+    assert report(pair.twin).replayed >= 8
+
+
+@pytest.mark.parametrize("name", ["qwen3", "t5"])
+def test_a_text_encoder_with_any_padding_and_with_none(device, name):
+    sample = TEXT_ENCODERS[name].small()
+    stock = sample.model(torch.bfloat16, device)
+    twin, inputs = patch(copy.deepcopy(stock), graphs=True), sample.inputs(16, device)
+    options = {"output_hidden_states": True, "use_cache": False}
+    for length in (9, 12, 5, 7, 16, 16, 16, 3):
+        inputs["attention_mask"] = (torch.arange(16, device=device) < length).long()[None]
+        assert_same_bits(*(tensors_of(model(**inputs, **options)) for model in (twin, stock)))
+    assert report(twin).replayed >= 3
+
+
+def test_a_whole_pipeline_with_guidance(device):
+    stock = klein(torch.bfloat16, device, small=True)
+    stock.register_to_config(is_distilled=False)
+    stock.set_progress_bar_config(disable=True)
+    twin = patch(copy.deepcopy(stock), graphs=True)
+    for prompt in ("a fox", "two hares"):
+        options = {"prompt": prompt, "num_inference_steps": 2, "max_sequence_length": 16}
+        ours, due = (
+            pipe(generator=torch.Generator().manual_seed(0), **options).images[0]
+            for pipe in (twin, stock)
+        )
+        assert ours.tobytes() == due.tobytes()
+    replays = [report(part).replayed for part in (twin.transformer, twin.text_encoder, twin.vae)]
+    assert (replays, report(twin).unreplayed) == ([6, 2, 0], {})
+
+
+def test_blocks_in_a_module_of_ones_own_are_reported(pair):
+    blocks = patch(pair.stock.transformer_blocks, graphs=True)
+    assert "only a model of diffusers" in str(report(blocks))
+
+
+def test_without_a_gpu_the_option_changes_nothing():
+    pair = Pair("cpu")
+    with backend("torch"):
+        assert pair.steps(3) == 0 and report(pair.twin).unreplayed == {}
+
+
+@pytest.mark.gpu
+def test_a_host_sync_is_found_before_it_can_break_a_capture():
+    pair = Pair("cuda", "z-image")
+    assert pair.steps(4) == 0 and "the host waits for the GPU at" in pair.reason()
+
+
+@pytest.mark.gpu
+def test_a_broken_capture_leaves_pytorch_usable(pair):
+    gpu = graphs.gpus.gpu_of(torch.device("cuda", torch.cuda.current_device()))
+    with pytest.raises(RuntimeError):
+        gpu.capture(lambda: torch.ones(1, device="cuda").item())
+    assert pair.steps(4) == 2
+
+
+@pytest.mark.gpu
+def test_graphs_share_one_pool(pair):
+    assert [pair.steps(3, **pair.sized(height)) for height in (3, 4)] == [1, 1]
+    first, second = (r._replay.args[0].pool() for r in vars(pair.twin)[GRAPHS]._known.values())
+    assert first == second
