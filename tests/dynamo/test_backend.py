@@ -57,14 +57,12 @@ def test_a_block_of_ones_own_compiles_once_for_all_sizes(device, make, calls):
     assert (calls["modulate"], calls["residual_modulate"]) == (3, 1)
 
 
-def test_a_patched_model_keeps_its_ops_and_gains_more(device):
+def test_a_patched_model_keeps_its_ops(device, calls):
     sample = SAMPLES["flux2"].small()
     model = sample.model(torch.bfloat16, device)
     inputs, twin = sample.inputs(model, torch.bfloat16, device), ditfuse.patch(copy.deepcopy(model))
-    with checked() as patched:
-        twin(**inputs)
-    counts = assert_compiled_alike(compiled(twin), model, **inputs)
-    assert ops_run(counts) >= ops_run(patched) > 0
+    assert ops_run(assert_compiled_alike(compiled(twin), model, **inputs)) >= 15
+    assert calls["qk_norm_rope"] + calls["qkv_norm_rope"] == 3
 
 
 def test_graph_breaks(make, calls):
@@ -82,6 +80,7 @@ def test_autocast(device, make):
         assert_compiled_alike(compiled(block), block, make(2, 8, 128).float(), make(2, 128).float())
 
 
+@pytest.mark.usefixtures("inductor")
 def test_the_check_leaves_no_trace_in_inputs_buffers_or_the_random_state(device, make):
     class Stateful(nn.Module):
         def __init__(self):

@@ -20,13 +20,23 @@ def copies(inputs: Sequence[Any], written: Collection[int]) -> list[Any]:
     storages = [inputs[place].untyped_storage() for place in written if has_storage(inputs[place])]
     clones = {storage.data_ptr(): storage.clone() for storage in storages}
 
+    made: dict[int, Tensor] = {}
+
+    def moved(x: Tensor) -> Tensor:
+        """A view stays a view of its base, because the compiled graph is handed that base."""
+        if id(x) not in made:
+            place = x.shape, x.stride(), x.storage_offset()
+            if x._base is not None and x._base.dtype == x.dtype:
+                made[id(x)] = moved(x._base).as_strided(*place)
+            else:
+                memory = clones[x.untyped_storage().data_ptr()]
+                made[id(x)] = x.new_empty(0).set_(memory, place[2], *place[:2])
+        return made[id(x)]
+
     def copy(place: int, x: Any) -> Any:
-        if not (isinstance(x, Tensor) and has_storage(x)):
-            return x.clone() if place in written else x
-        clone = clones.get(x.untyped_storage().data_ptr())
-        if clone is None:
-            return x
-        return x.new_empty(0).set_(clone, x.storage_offset(), x.shape, x.stride())
+        if isinstance(x, Tensor) and has_storage(x):
+            return moved(x) if x.untyped_storage().data_ptr() in clones else x
+        return x.clone() if place in written else x
 
     return [copy(place, x) for place, x in enumerate(inputs)]
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ditfuse.patching.replay import gpu
 from ditfuse.runtime.buffers import fill
 from ditfuse.runtime.choice import backend
+from ditfuse.runtime.tally import counting_apart
 
 
 class Recorder(TorchDispatchMode):
@@ -45,7 +46,7 @@ class ModelledGpu:
             results = work()
 
         def replay():
-            with backend("torch"):
+            with backend("torch"), counting_apart():
                 recorder.replay()
 
         return replay, results

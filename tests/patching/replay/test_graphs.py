@@ -14,6 +14,7 @@ from peft import LoraConfig
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ditfuse.models import flux2
 from ditfuse.patching.forwards import GRAPHS
 from ditfuse.patching.patcher import patch, report, unpatch
 from ditfuse.patching.replay import graphs
@@ -31,6 +32,7 @@ class Pair(Rig):
     def __init__(self, device, name="flux2"):
         super().__init__(SAMPLES[name].small(), device)
         patch(self.twin, graphs=True)
+        self.stock(**self.inputs)  # PyTorch's first attention changes its order of backends.
 
     def steps(self, count, **changes):
         """How many of that many steps were replayed."""
@@ -68,14 +70,15 @@ def add_lora(model, name="default", rank=2):
     model.add_adapter(config, name)
 
 
-@pytest.mark.parametrize("name", ["flux2", "sd3", "qwen-image", "wan"])
+@pytest.mark.parametrize("name", ["flux2", "sd3", "qwen-image", "wan", "z-image"])
 def test_from_the_third_step_on_it_replays_and_counts_as_before(device, name):
     pair = Pair(device, name)
     assert pair.steps(1) == 0
     once = report(pair.twin)
     assert pair.steps(3) == 2 and report(pair.twin).unreplayed == {}
-    assert report(pair.twin).fused == 4 * once.fused
-    assert report(pair.twin).fallback > 0 if device == "cpu" else once.fused > 0 == once.fallback
+    counts = report(pair.twin)
+    assert (counts.fused, counts.fallback) == (4 * once.fused, 4 * once.fallback) != (0, 0)
+    assert device == "cpu" or once.fallback == 0
     assert "2 steps replayed" in str(report(pair.twin))
 
 
@@ -290,9 +293,13 @@ def test_without_a_gpu_the_option_changes_nothing():
 
 
 @pytest.mark.gpu
-def test_a_host_sync_is_found_before_it_can_break_a_capture():
-    pair = Pair("cuda", "z-image")
-    assert pair.steps(4) == 0 and "the host waits for the GPU at" in pair.reason()
+def test_a_host_sync_is_found_before_it_can_break_a_capture(pair, monkeypatch):
+    def waiting(x, *others, gated=flux2.gated, **options):
+        x.sum().item()
+        return gated(x, *others, **options)
+
+    monkeypatch.setattr(flux2, "gated", waiting)
+    assert pair.steps(4) == 0 and f"the host waits for the GPU at {__file__}" in pair.reason()
 
 
 @pytest.mark.gpu

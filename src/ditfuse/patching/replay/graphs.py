@@ -7,7 +7,7 @@ graph cannot do. Then it is captured, and the graph is kept if its replay has th
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from ditfuse.patching.replay.snapshot import Snapshot
 from ditfuse.runtime import randomness
 from ditfuse.runtime.buffers import copy_of
 from ditfuse.runtime.selfcheck import is_capturing, same_bits
-from ditfuse.runtime.tally import counting_apart
+from ditfuse.runtime.tally import note_all
 
 MOST_GRAPHS = 8
 _MOST_KEYS = 256
@@ -30,6 +30,13 @@ _MOST_PATIENCE = 64
 _UNSETTLED = "its state or its shapes keep changing, so a capture would not pay"
 
 Step = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Key(NamedTuple):
+    arguments: Hashable
+    padded: bool | None
+    device: torch.device
+    settings: Hashable
 
 
 class Graphs:
@@ -63,56 +70,75 @@ class Graphs:
             return step(*call)
         with Gpu.lock:
             tensors: list[Tensor] = []
-            found = self._look_up(model, gpu, call, tensors)
-            if isinstance(found, Recording):
-                self.replayed += 1
-                found.replays += 1
-                return found.run(tensors)
-            if isinstance(found, tuple):
-                return self._capture(model, gpu, step, call, tensors, found)
-            if found:
-                self.reasons[found] += 1
+            try:
+                key = self._key(model, gpu, call, tensors)
+                if replay := self._replay(model, key, tensors):
+                    return replay[0]
+                if self._is_due(model, key):
+                    return self._capture(model, gpu, step, call, tensors, key)
+            except Unreplayable as error:
+                self.reasons[str(error)] += 1
         return step(*call)
 
-    def _look_up(
-        self, model: nn.Module, gpu: Gpu, call: Any, tensors: list[Tensor]
-    ) -> Recording | tuple[Any, ...] | str | None:
-        """The call's graph, or its key if it is to be captured now, or else any reason why not."""
-        if self._snapshot and not self._snapshot.holds(model):
+    def _key(self, model: nn.Module, gpu: Gpu, call: Any, tensors: list[Tensor]) -> Key:
+        blocker = self._blocker() if self._blocker else None
+        if blocker is not None and (reason := obstacles.in_module(blocker, blocker is model)):
+            raise Unreplayable(reason)
+        if reason := obstacles.in_surroundings():
+            raise Unreplayable(reason)
+        arguments = keys.describe(call, tensors)
+        if any(tensor.device != gpu.device for tensor in tensors):
+            raise Unreplayable("its arguments are on several devices")
+        asks = type(model).__module__.startswith("transformers.")
+        padded = obstacles.has_padding(call[1]) if asks else None
+        return Key(arguments, padded, gpu.device, keys.settings())
+
+    def _replay(self, model: nn.Module, key: Key, tensors: list[Tensor]) -> list[Any]:
+        """A list of the results, which is empty unless a graph for the present model gave them.
+
+        The check of the model takes milliseconds, so the GPU starts before it. A stale replay is
+        thrown away. It could do harm only through an index past the end of an old embedding.
+        """
+        snapshot, known = self._snapshot, self._known.get(key)
+        if snapshot is None:
+            return []
+        valid = snapshot.has_its_memory()
+        early = valid and isinstance(known, Recording) and not snapshot.has_embeddings
+        results = [known.run(tensors)] if early else []  # type: ignore[union-attr]
+        if not (valid and snapshot.has_its_contents(model)):
             self._drop(*self._known)
             self._snapshot = None
             self._sightings.clear()
-        blocker = self._blocker() if self._blocker else None
-        if blocker is not None and (reason := obstacles.in_module(blocker, blocker is model)):
-            return reason
-        try:
-            arguments = keys.describe(call, tensors)
-        except Unreplayable as error:
-            return str(error)
-        if any(tensor.device != gpu.device for tensor in tensors):
-            return "its arguments are on several devices"
-        if reason := obstacles.in_surroundings():
-            return reason
-        asks = type(model).__module__.startswith("transformers.")
-        padded = obstacles.has_padding(call[1]) if asks else None
-        key = arguments, padded, gpu.device, keys.settings()
-        if key in self._known:
-            self._known.move_to_end(key)
-            return self._known[key]
+            return []
+        if known is None:
+            return []
+        self._known.move_to_end(key)
+        if isinstance(known, str):
+            raise Unreplayable(known)
+        self.replayed += 1
+        known.replays += 1
+        note_all(known.counts)
+        return results or [known.run(tensors)]
+
+    def _is_due(self, model: nn.Module, key: Key) -> bool:
+        """Whether this call is to be captured."""
         if len(self._sightings) >= _MOST_KEYS:
             self._sightings.clear()
         self._sightings[key] += 1
-        if self._sightings[key] <= self._patience:
-            return _UNSETTLED if self._sightings[key] > 1 or self._patience > 2 else None
-        return self._blocked(model) or key
+        if self._sightings[key] > self._patience:
+            self._look_for_a_blocker(model)
+            return True
+        if self._sightings[key] > 1 or self._patience > 2:
+            raise Unreplayable(_UNSETTLED)
+        return False
 
-    def _blocked(self, model: nn.Module) -> str | None:
+    def _look_for_a_blocker(self, model: nn.Module) -> None:
         """The module is remembered, so that later calls need not look at the others."""
         for module in model.modules():
             if reason := obstacles.in_module(module, module is model):
-                self._blocker = weakref.ref(module)
-                return reason
-        return None
+                self._blocker, self._snapshot = weakref.ref(module), None
+                self._known.clear()
+                raise Unreplayable(reason)
 
     def _drop(self, *keys: Hashable) -> None:
         """A capture costs a few steps. After one that did not pay, the next waits twice as long."""
@@ -123,7 +149,7 @@ class Graphs:
             self._sightings.pop(key, None)
 
     def _capture(
-        self, model: nn.Module, gpu: Gpu, step: Step, call: Any, tensors: list[Tensor], key: Any
+        self, model: nn.Module, gpu: Gpu, step: Step, call: Any, tensors: list[Tensor], key: Key
     ) -> Any:
         """Returns the results of the call that it watches."""
         if len(self._known) >= MOST_GRAPHS:
@@ -133,9 +159,9 @@ class Graphs:
         with gpu.syncs() as syncs:
             results = step(*call)
         try:
-            if reason := obstacles.first_sync(syncs, padded=key[1]):
+            if reason := obstacles.first_sync(syncs, key.padded):
                 raise Unreplayable(reason)
-            if keys.describe(call, []) != key[0] or not all(map(same_bits, before, tensors)):
+            if keys.describe(call, []) != key.arguments or not all(map(same_bits, before, tensors)):
                 raise Unreplayable("it writes to its arguments")
             if not all(map(same_bits, random, randomness.state([gpu.device]))):
                 raise Unreplayable("random numbers were drawn during its step")
@@ -156,8 +182,7 @@ def _proven(
     outline = keys.describe(results, expected)
     try:
         recording = Recording(gpu, step, call, tensors, snapshot.tensors)
-        with counting_apart():
-            replayed = recording.run(tensors)
+        replayed = recording.run(tensors)
     except Unreplayable:
         raise
     except Exception as error:  # The step itself has succeeded, so no error is the caller's.

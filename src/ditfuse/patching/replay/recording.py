@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ditfuse.patching.replay.gpu import Gpu
 from ditfuse.patching.replay.keys import Unreplayable, describe
 from ditfuse.runtime.buffers import copy_of, fill
-from ditfuse.runtime.tally import counting_apart, note_all
+from ditfuse.runtime.tally import counting_apart
 
 
 def _swapped(tree: Any, old: Sequence[Tensor], new: Iterable[Tensor]) -> Any:
@@ -53,7 +53,7 @@ class Recording:
             with operands:
                 return step(*call)
 
-        with counting_apart() as self._counts:
+        with counting_apart() as self.counts:
             self._replay, self._results = gpu.capture(work)
         describe(self._results, self._outputs)
         # A cache may drop a table that the graph goes on reading, so those are kept here.
@@ -73,5 +73,4 @@ class Recording:
             self._replay()
             given = dict(zip(map(id, self.inputs), tensors))
             results = [given[id(y)] if id(y) in given else copy_of(y) for y in self._outputs]
-        note_all(self._counts)
         return _swapped(self._results, self._outputs, results)

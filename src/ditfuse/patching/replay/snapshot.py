@@ -1,7 +1,7 @@
 """Notices any change to a model that a captured graph would miss.
 
 A graph reads the weights' present values, but all else is as it was: which tensors, modules and
-hooks there are, and every Python attribute. It is checked before each replay, so it is quick.
+hooks there are, and every Python attribute. It is checked for each replay, so it is quick.
 """
 
 import contextlib
@@ -40,6 +40,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self._views: list[Collection[object]] = []
         """Each container in the model, or a live view of its values."""
+        self.has_embeddings = any(isinstance(part, nn.Embedding) for part in model.modules())
         self._seen = {id(model)}
         self._watch_class(type(model))
         self._descend_all(_attributes(model))
@@ -88,8 +89,14 @@ class Snapshot:
     def _contents(self, model: nn.Module) -> list[object]:
         return [*_attributes(model), *itertools.chain.from_iterable(self._views)]
 
-    def holds(self, model: nn.Module) -> bool:
-        """Whether the model is as it was. A number may be another object, as a LoRA's scale is."""
+    def has_its_memory(self) -> bool:
+        """Whether its tensors lie where they did. Then even a stale replay reads valid memory."""
+        with _plainly():
+            unmoved = [*map(Tensor.data_ptr, self.tensors)] == self._addresses
+            return unmoved and (self._has_layouts is None or self._has_layouts(self.tensors))
+
+    def has_its_contents(self, model: nn.Module) -> bool:
+        """A number may be another object, as a LoRA's scale is after each step."""
         items = self._contents(model)
         if len(items) != len(self._items) or [*map(len, self._views)] != self._sizes:
             return False
@@ -97,6 +104,7 @@ class Snapshot:
             now, then = items[place], self._items[place]
             if type(now) not in _NUMBERS or type(now) is not type(then) or repr(now) != repr(then):
                 return False
-        with _plainly():
-            unmoved = [*map(Tensor.data_ptr, self.tensors)] == self._addresses
-            return unmoved and (self._has_layouts is None or self._has_layouts(self.tensors))
+        return True
+
+    def holds(self, model: nn.Module) -> bool:
+        return self.has_its_memory() and self.has_its_contents(model)
