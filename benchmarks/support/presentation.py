@@ -242,19 +242,21 @@ def tables(results: Results) -> dict[str, str]:
 
 
 def chart(results: Results, path: Path) -> None:
-    """Speed relative to stock for whole steps, or without any, each op's share of the copy's."""
+    """Speed relative to stock for steps or parts, or without any, each op's share of the copy's."""
     import matplotlib as mpl
     from matplotlib.figure import Figure
 
-    steps = {
+    of_steps = bool(_cases(results, "step"))
+    kind, time = ("step", "step_ms") if of_steps else ("part", "ms")
+    timed = {
         name: c["contenders"]
-        for name, c in _cases(results, "step").items()
+        for name, c in _cases(results, kind).items()
         if "compile" in c["contenders"]
     }
-    if steps:
-        names, label = list(steps), "Speed of one step, relative to stock"
+    if timed:
+        names, label = list(timed), f"Speed{' of one step,' * of_steps} relative to stock"
         bars = {
-            key: [c["stock"]["step_ms"] / c[key]["step_ms"] for c in steps.values()]
+            key: [c["stock"][time] / c[key][time] for c in timed.values()]
             for key in _STEP_CONTENDERS
         }
     elif not _cases(results, "op"):
@@ -266,7 +268,9 @@ def chart(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for place, (key, values) in enumerate(bars.items()):
         rows = [row + (place + 0.5 - len(bars) / 2) * 0.27 for row in range(len(names))]
-        legend = {"compile": "compile_repeated_blocks"}.get(key, key)
+        legend = {"compile": "compile_repeated_blocks" if of_steps else "torch.compile"}.get(
+            key, key
+        )
         axes.bar_label(
             axes.barh(rows, values, 0.27, color=_STEP_CONTENDERS[key], label=legend),
             fmt="%.2f",
@@ -275,7 +279,7 @@ def chart(results: Results, path: Path) -> None:
         )
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
-    axes.set_xlabel(f"{label} ({results['device']}, bf16, random weights)")
+    figure.supxlabel(f"{label} ({results['device']}, random weights)", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ditfuse"}):
@@ -326,7 +330,7 @@ def publish(source: Path, repository: Path, newest: bool) -> None:
         if cases:
             text = json.dumps(results | {"cases": cases}, indent=1, ensure_ascii=False)
             (docs / f"{stem}{'-newest' * newest}.json").write_text(text + "\n")
+        if cases and not newest:
+            chart(results | {"cases": cases}, docs / f"{stem}.svg")
     for page in PAGES:
         (docs / page).write_text(page_text(docs / page))
-    if _cases(results, "step") and not newest:
-        chart(results, docs / "benchmarks.svg")

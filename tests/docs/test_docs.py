@@ -9,6 +9,7 @@ from pathlib import Path
 import diffusers
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ditfuse
 from benchmarks.support import presentation
@@ -16,7 +17,9 @@ from ditfuse.patching import search
 from tests.docs import tables
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import on_kernels
+from tests.support.bits import assert_agree
 from tests.support.pipeline import tiny_pipeline
+from tests.support.tensors import maker
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -70,7 +73,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_every_public_name():
     text = "".join((ROOT / "docs" / name).read_text() for name in ("ops.md", "diffusers.md"))
-    assert [name for name in ditfuse.__all__ if f"{name}(" not in text] == []
+    assert [name for name in ditfuse.__all__ if not re.search(rf"{name}[(`]", text)] == []
 
 
 @pytest.mark.parametrize("name", presentation.PAGES)
@@ -101,3 +104,17 @@ def test_the_context_parallel_example(tmp_path):
 
     run_on_two_ranks(on_each_rank, tmp_path)
     assert (tmp_path / "picture.png").stat().st_size > 0
+
+
+def test_each_eager_line_has_the_bits_of_its_call(device):
+    section = (ROOT / "docs/ops.md").read_text().split("## From an eager line")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `(.*)` \| `(.*)` \|$", section, re.MULTILINE)
+    make = maker(device, torch.bfloat16)
+    names = vars(ditfuse) | {"torch": torch, "F": F, "w": make(128), "q": make(2, 16, 2, 64)}
+    names |= dict(zip(("x", "y"), make(2, 2, 16, 128)))
+    names |= dict(zip(("gate", "scale", "shift"), make(3, 2, 1, 128)))
+    names |= dict(zip(("cos", "sin"), make(2, 1, 16, 1, 64, dtype=torch.float32)))
+    names["ln"] = lambda x: F.layer_norm(x, x.shape[-1:], eps=1e-6)
+    assert len(rows) == 16
+    for eager, call in rows:
+        assert_agree(functools.partial(eval, call, names), functools.partial(eval, eager, names))

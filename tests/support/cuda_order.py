@@ -180,7 +180,8 @@ def _multiply(x, y):
 
 
 def _addcmul(x, a, b):
-    return torch.from_numpy(fma(numpy(a), numpy(b), numpy(x)))
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), x.dtype)
+    return torch.from_numpy(fma(numpy(a), numpy(b), numpy(x))).to(dtype)
 
 
 def _silu(x, inplace=False):

@@ -11,7 +11,7 @@ from ditfuse.samples.text_encoders import TEXT_ENCODERS
 TITLE = "FLUX.2 klein 4B with Qwen3-4B"
 
 
-def _byte_tokenizer() -> Any:
+def byte_tokenizer() -> Any:
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import Qwen2Tokenizer
 
@@ -32,7 +32,7 @@ def klein(dtype: torch.dtype, device: torch.device | str, small: bool = False) -
         scheduler=FlowMatchEulerDiscreteScheduler(),
         vae=vae.model(dtype, device),
         text_encoder=text.model(dtype, device),
-        tokenizer=_byte_tokenizer(),
+        tokenizer=byte_tokenizer(),
         transformer=denoiser.model(dtype, device),
         is_distilled=True,
     )

@@ -9,7 +9,7 @@ from tests.support.bits import assert_same_bits
 
 class TestWan21(Contract):
     family, sample = FAMILY, AUTOENCODERS["wan"]
-    without_a_gpu = ("installed_code", "no_fallback", "hooks_see", "a_batch", "a_stream", "leaf")
+    without_a_gpu = ("installed_code", "no_fallback", "hooks_see", "a_stream")
 
     def enable_small_tiles(self, vae):
         vae.enable_tiling(8, 8, 8, 8)

@@ -68,6 +68,15 @@ def test_addcmul_rounds_once(device, dtype, wide):
     )
 
 
+def test_a_parallel_branch_is_added_to_the_update_first(device, dtype):
+    x, y, other, gate = maker(device, dtype)(4, 2, 5, C)
+    call = row_fields(x, update=y, parallel=other, gate=gate, norm=LAYER)
+    assert_agree(
+        lambda: RESIDUAL_MODULATE(call, (None, None)),
+        lambda: (r := x + gate * (y + other), n(r)),
+    )
+
+
 def test_an_fp32_stream_feeds_another_dtype(device, dtype):
     (x, gate, scale), y = maker(device, torch.float32)(3, 2, 5, C), maker(device, dtype)(2, 5, C)
     assert_agree(

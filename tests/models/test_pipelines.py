@@ -1,0 +1,24 @@
+"""From the prompt to the pixels, through diffusers' own pipelines. Most of them are modular."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.support.pipelines import PIPELINES, draw
+from ditfuse.models import basic, flux3, krea2, minimax_h3_image, qwen_image21  # noqa: F401  These tie this file to its recipes.
+from ditfuse.patching.verification import side_by_side
+from ditfuse.runtime.choice import backend
+
+
+@pytest.mark.parametrize("name", PIPELINES, ids=lambda name: name.partition(",")[0])
+def test_a_whole_picture_has_stocks_bytes(name, device):
+    """The interpreter is too slow for it, so a CPU runs the recipes on the ops' references."""
+    pipeline = PIPELINES[name](device, small=True)
+    picture = functools.partial(draw, name, pipeline, 16 if name == "SDXL" else 64)
+    with backend("auto" if torch.cuda.is_available() else "torch"):
+        found = side_by_side(pipeline, lambda label: picture(), [])
+    assert found.identical and found.report.unpatched == {}
+    known = [status for status in found.report.parts.values() if "skipped" not in status]
+    assert len(known) >= 3 and not any("0 fused calls, 0 fallbacks" in own for own in known)
+    assert [r for r in found.report.reasons if "set to 'torch'" not in r] == []
