@@ -121,3 +121,16 @@ def test_a_group_norm_takes_its_silu_and_resampling_stays_whole(device, calls):
     make = maker(device, torch.float32)
     assert_compiled_alike(compiled(function), function, make(2, 8, 6, 6), make(8))
     assert ours(calls) == {"group_norm": 1} and calls["eager functional"] == 1
+
+
+WIDENED = {
+    "for a product": (lambda x: (y := layer(x).float()) @ y.mT, 0),
+    "for pointwise work": (lambda x: layer(x).float()[:, 1:].cos(), 1),
+}
+
+
+@pytest.mark.parametrize("pattern", WIDENED)
+def test_a_norm_writes_fp32_only_where_inductor_cannot_widen_it(pattern, operands, calls):
+    function, casts = WIDENED[pattern]
+    assert_compiled_alike(compiled(function), function, operands[0])
+    assert ours(calls) == {"modulate": 1} and calls["eager _to_copy"] == casts

@@ -52,6 +52,25 @@ def test_inductor_fuses_the_rest_with_eagers_roundings_and_layouts(device, calls
     assert calls["aten stack"] == calls["aten add.Tensor"] == 1
 
 
+def test_an_activation_between_two_casts_is_one_op_with_its_product(device, calls, monkeypatch):
+    def function(x, y):
+        return F.silu(x.float()).to(x.dtype) * y, F.silu(y.float()).half()
+
+    monkeypatch.setattr(pointwise, "inexact", set)
+    assert_compiled_alike(compiled(function), function, *maker(device, torch.bfloat16)(2, 4, 64))
+    assert (calls["swiglu"], calls["eager _to_copy"], calls["eager mul"]) == (2, 2, 0)
+
+
+def test_a_division_by_one_is_dropped_unless_it_makes_floats(device, calls):
+    def function(x):
+        return x / 1.0, x.long() / 1, x / 2
+
+    x = maker(device, torch.bfloat16)(4, 64)
+    assert_compiled_alike(run := compiled(function), function, x)
+    assert calls["aten clone"] == 1 and calls["eager div"] + calls["aten div.Tensor"] == 2
+    assert run(x)[0].data_ptr() != x.data_ptr()
+
+
 @pytest.mark.gpu
 def test_every_common_operation_has_eagers_bits_one_way_or_the_other(dtype):
     def function(x, y):

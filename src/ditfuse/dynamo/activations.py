@@ -38,14 +38,22 @@ def _into_group_norm(node: fx.Node) -> bool:
     )
 
 
-def _with_its_product(node: fx.Node, op: Any, function: str) -> bool:
-    product, gate = only_user(node), node.args[0]
+def _ends(node: fx.Node) -> tuple[Any, fx.Node]:
+    """Its input and its result. `f(x.float()).to(x.dtype)` is `f(x)`, which computes in fp32."""
+    x, cast = nodes.narrow(node.args[0]), only_user(node)
+    if cast and nodes.is_cast(cast) and value(cast).dtype == value(x).dtype:
+        return x, cast
+    return node.args[0], node
+
+
+def _with_its_product(gate: Any, node: fx.Node, op: Any, function: str) -> bool:
+    product = only_user(node)
     up = partner(product, aten.mul.Tensor, node)
     if product is None or not is_kernel_operand(up):
         return False
     if (value(up).dtype, value(product).shape) != (value(gate).dtype, value(gate).shape):
         return False
-    return nodes.replace_if_alike([product], op, ActivationCall(gate, up, function))  # type: ignore[arg-type]
+    return nodes.replace_if_alike([product], op, ActivationCall(gate, up, function))
 
 
 def fuse(graph: fx.Graph, inexact: Collection[fx.Node]) -> None:
@@ -56,5 +64,6 @@ def fuse(graph: fx.Graph, inexact: Collection[fx.Node]) -> None:
         op, function = found
         if function == "silu" and _into_group_norm(node):
             continue
-        if node in inexact and not _with_its_product(node, op, function):
-            nodes.replace_if_alike([node], op, ActivationCall(node.args[0], None, function))
+        gate, result = _ends(node)
+        if node in inexact and not _with_its_product(gate, result, op, function):
+            nodes.replace_if_alike([result], op, ActivationCall(gate, None, function))

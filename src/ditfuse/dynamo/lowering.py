@@ -10,7 +10,7 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.dynamo import activations, norms, opaque, pointwise
+from ditfuse.dynamo import activations, biases, complex_products, norms, opaque, pointwise
 from ditfuse.dynamo.nodes import value
 from ditfuse.dynamo.operators import Role, role
 from ditfuse.dynamo.whole import keep_whole
@@ -24,7 +24,10 @@ class Lowered(NamedTuple):
 
 def rewrite(graph: fx.Graph, device: torch.device) -> None:
     """Edits a graph of ATen operators that writes to nothing."""
+    pointwise.drop_divisions_by_one(graph)
+    complex_products.write_out(graph)
     norms.fuse(graph)
+    biases.take_out(graph)
     roles = {node: role(node, device) for node in graph.nodes}
     inexact = pointwise.inexact([node for node in roles if roles[node] is Role.POINTWISE])
     activations.fuse(graph, inexact)

@@ -65,10 +65,43 @@ def is_cast(node: Any) -> bool:
     )
 
 
-def results_of(target: Any, arguments: Sequence[Any]) -> Any:
+def narrow(x: Any) -> Any:
+    """The 16-bit tensor of which it is an fp32 copy, or else itself."""
+    widened = is_cast(x) and value(x).dtype == torch.float32 and is_kernel_operand(x.args[0])
+    return x.args[0] if widened else x
+
+
+def feeds_pointwise(node: fx.Node) -> bool:
+    """Whether only pointwise operations read it, be it through views."""
+
+    def is_pointwise(user: Any) -> bool:
+        if user.target is operator.getitem or getattr(user.target, "is_view", False):
+            return feeds_pointwise(user)
+        return torch.Tag.pointwise in getattr(user.target, "tags", ()) or is_cast(user)
+
+    return all(map(is_pointwise, node.users))
+
+
+def results_of(target: Any, arguments: Sequence[Any], **keywords: Any) -> Any:
     values = map_arg(tuple(arguments), value)
     with detect_fake_mode(values):  # type: ignore[union-attr]
-        return target(*values)
+        return target(*values, **keywords)
+
+
+def call_before(at: fx.Node, target: Any, *arguments: Any, **keywords: Any) -> fx.Node:
+    with at.graph.inserting_before(at):
+        call = at.graph.call_function(target, arguments, keywords)
+    call.meta["val"] = results_of(target, arguments, **keywords)
+    return call
+
+
+def substitute(old: fx.Node, new: fx.Node) -> None:
+    """Keeps the new node if it has the old one's dtype, shape and strides, and else the old."""
+    if layout(value(new)) == layout(value(old)):
+        new.meta["val"] = value(old)
+        old.replace_all_uses_with(new)
+    erase_unused(old)
+    erase_unused(new)
 
 
 def replace(nodes: Sequence[fx.Node], target: Any, arguments: Sequence[Any], at: fx.Node) -> None:

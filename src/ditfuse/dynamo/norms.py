@@ -16,6 +16,7 @@ from ditfuse.dynamo.nodes import (
     is_call,
     is_cast,
     is_kernel_operand,
+    narrow,
     only_user,
     partner,
     value,
@@ -41,15 +42,8 @@ def _norm(x: Any, last: fx.Node, kind: str, eps: Any, **affine: Any) -> Match | 
     if not (is_kernel_operand(x) and isinstance(eps, (float, int)) and eps >= 0):
         return None
     rounding = "fp32" if value(last).dtype == torch.float32 else "output"
-    call = RowCall(
-        _narrow(x), kind=kind, eps=float(eps), rounding=rounding, as_eager=True, **affine
-    )
+    call = RowCall(narrow(x), kind=kind, eps=float(eps), rounding=rounding, as_eager=True, **affine)
     return Match(call, last) if value(x).shape[-1] <= WIDEST else None
-
-
-def _narrow(x: Any) -> Any:
-    widened = is_cast(x) and value(x).dtype == torch.float32 and is_kernel_operand(x.args[0])
-    return x.args[0] if widened else x
 
 
 def _first_result(node: fx.Node) -> fx.Node | None:
@@ -91,7 +85,7 @@ def _written_out_norm(mean: fx.Node) -> Match | None:
         return None
     assert root is not None
     product = only_user(root)
-    if product is None or _narrow(partner(product, MUL, root)) is not _narrow(x):
+    if product is None or narrow(partner(product, MUL, root)) is not narrow(x):
         return None
     return _norm(x, product, "rms_by_mean", partner(total, ADD, mean))
 
@@ -114,6 +108,11 @@ def _next_operand(match: Match, target: object) -> tuple[Any, Any]:
 def _next_cast(match: Match) -> Any:
     user = only_user(match.last)
     return user if is_cast(user) and is_kernel_operand(user) else None
+
+
+def _is_better_left(cast: fx.Node) -> bool:
+    """Inductor widens as it reads, where our kernel would write twice the bytes."""
+    return narrow(cast) is not cast and nodes.feeds_pointwise(cast)
 
 
 def _is_weight(match: Match, operand: Any) -> bool:
@@ -144,7 +143,7 @@ def _with_modulation(match: Match) -> Iterator[Match]:
     total, shift = _next_operand(match, ADD)
     if total:
         yield (match := match.grown(total, shift=shift))
-    if cast := _next_cast(match):
+    if (cast := _next_cast(match)) and not _is_better_left(cast):
         yield match.grown(cast, out_dtype=value(cast).dtype)
 
 
@@ -167,7 +166,7 @@ def _residual(stream: Any) -> dict[str, Any] | None:
         return None
     for x, update in (total.args, total.args[::-1]):
         if value(x).shape == value(total).shape and (gated := _gated(update, value(x).shape)):
-            return gated | {"x": _narrow(x) if value(update).dtype == torch.float32 else x}
+            return gated | {"x": narrow(x) if value(update).dtype == torch.float32 else x}
     x, update = total.args
     return {"x": x, "update": update} if value(x).shape == value(total).shape else None
 

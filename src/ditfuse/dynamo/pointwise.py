@@ -4,8 +4,9 @@ That depends on the release, the dtypes and even a constant operand. So each kin
 compiled and compared with eager's result on this device, on every 16-bit value.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ditfuse.dynamo.nodes import value
+from ditfuse.dynamo import nodes
+from ditfuse.dynamo.nodes import aten, value
 from ditfuse.runtime.selfcheck import same_bits
 
 OPTIONS = {
@@ -45,6 +47,20 @@ def by_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     fake_mode = detect_fake_mode(inputs)
     with tracing(TracingContext(fake_mode) if fake_mode else None):
         return torch._inductor.compile(graph, list(inputs), OPTIONS)
+
+
+def drop_divisions_by_one(graph: fx.Graph) -> None:
+    """Most attention layers of diffusers end in one. Inductor drops a copy, but not a division."""
+    for node in graph.find_nodes(op="call_function", target=aten.div.Tensor):
+        if node.args[1] == 1 and value(node).is_floating_point():
+            nodes.substitute(node, nodes.call_before(node, aten.clone.default, node.args[0]))
+
+
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """Lets a trial compute with real tensors while a graph is compiled."""
+    with _disable_current_modes(), tracing(None), torch.no_grad():
+        yield
 
 
 @dataclass(frozen=True)
@@ -111,7 +127,7 @@ def _try(kinds: Sequence[Kind]) -> list[bool]:
     ]
     graph.output(tuple(graph.call_function(*call) for call in calls))
     module = fx.GraphModule(torch.nn.Module(), graph)
-    with _disable_current_modes(), tracing(None), torch.no_grad():
+    with outside_the_trace():
         inputs = [values_for(operand) for operand in operands]
         expected = module(*inputs)
         return list(map(same_bits, by_inductor(module, inputs)(*inputs), expected))
