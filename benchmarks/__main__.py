@@ -1,16 +1,13 @@
 """Runs each `bench_*.py` below this folder, and writes JSON, a table and a chart."""
 
 import argparse
-import gc
 import importlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +16,7 @@ import torch
 from benchmarks.support import presentation
 from benchmarks.support.op_case import OpCase
 from benchmarks.support.part_case import PartCase
+from benchmarks.support.record import Record, machine
 from benchmarks.support.step_case import StepCase
 
 ROOT = Path(__file__).parent
@@ -56,7 +54,9 @@ def in_new_process(file: Path, name: str, contenders: str, **environment: str) -
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def first_calls(cases: list[tuple[Path, Any]], timed: bool) -> dict[str, dict[str, float]]:
+def first_calls(
+    cases: list[tuple[Path, Any]], record: Record, timed: bool
+) -> dict[str, dict[str, float]]:
     """Fills the compilers' caches for the main run, and times first steps in new processes."""
 
     def patched(file: Path, name: str) -> dict[str, float]:
@@ -70,42 +70,31 @@ def first_calls(cases: list[tuple[Path, Any]], timed: bool) -> dict[str, dict[st
         (file, case.name) for file, case in cases if isinstance(case, PartCase) and case.compiled
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        ours = list(pool.map(lambda job: patched(*job), steps if timed else []))
+        ours = [pool.submit(patched, *job) for job in (steps if timed else [])]
+        wait(ours)
         jobs = [*steps, *parts, *op_files]
-        compiled = list(pool.map(lambda job: in_new_process(*job, "compile ditfuse"), jobs))
-    return {
-        name: times | {"first_compile_s": other["compile"]}
-        for (_, name), times, other in zip(steps, ours, compiled)
-    }
+        compiled = [pool.submit(in_new_process, *job, "compile ditfuse") for job in jobs]
+    found = {}
+    for (_, name), times, other in zip(steps, ours, compiled):
+        with record.step(f"first steps of {name}"):
+            found[name] = times.result() | {"first_compile_s": other.result()["compile"]}
+    return found
 
 
-def measure(cases: list[tuple[Path, Any]], output: Path, brief: bool) -> dict[str, Any]:
-    versions = {
-        name: metadata.version(name) for name in ("torch", "triton", "diffusers", "transformers")
-    }
-    start = time.monotonic()
-    found: dict[str, Any] = {}
-    results = {"device": torch.cuda.get_device_name(), "versions": versions, "cases": found}
-
-    def progress(name: str) -> None:
-        print(f"{time.monotonic() - start:4.0f} s  {name}", file=sys.stderr, flush=True)
-        rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
-        output.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n")
-        torch.compiler.reset()
-        gc.collect()  # A compiled module refers to itself, so only this frees its weights.
-        torch.cuda.empty_cache()
-
-    firsts = first_calls(cases, timed=not brief)
-    for _, case in cases:
-        found[case.name] = case.run() | firsts.get(case.name, {})
-        progress(case.name)
+def measure(cases: list[tuple[Path, Any]], record: Record, brief: bool) -> None:
+    due = [(file, case) for file, case in cases if case.name not in record.cases]
+    firsts = first_calls(due, record, timed=not brief)
+    for _, case in due:
+        with record.step(case.name):
+            record.cases[case.name] = case.run() | firsts.get(case.name, {})
     # Profiles come last: once the profiler has run, every launch in the process is slower.
     for _, case in cases:
-        if isinstance(case, (StepCase, PartCase)) and not brief:
-            for name, profile in case.profiles().items():
-                found[case.name]["contenders"][name] |= profile
-            progress(f"profile of {case.name}")
-    return json.loads(output.read_text())
+        found = record.cases.get(case.name)
+        if isinstance(case, (StepCase, PartCase)) and found and not (brief or "profiled" in found):
+            with record.step(f"profile of {case.name}"):
+                for name, profile in case.profiles().items():
+                    found["contenders"][name] |= profile
+                found["profiled"] = True
 
 
 def main() -> None:
@@ -121,6 +110,7 @@ def main() -> None:
         "--publish", type=Path, metavar="JSON", help="run nothing; put these results in the docs"
     )
     parser.add_argument("--brief", action="store_true", help="leave out profiles and first steps")
+    parser.add_argument("--resume", action="store_true", help="keep what the folder has already")
     parser.add_argument(
         "--newest", action="store_true", help="with --publish: they are of the newest PyTorch"
     )
@@ -137,11 +127,15 @@ def main() -> None:
         print(json.dumps([case.first_calls(given.first_calls.split()) for _, case in cases][-1]))
         return
     given.output.mkdir(parents=True, exist_ok=True)
-    results = measure(cases, given.output / "results.json", given.brief)
+    record = Record(given.output / "results.json", machine(), given.resume)
+    measure(cases, record, given.brief)
+    results = record.results
     text = "\n\n".join(presentation.tables(results).values())
     (given.output / "results.md").write_text(text + "\n")
     presentation.chart(results, given.output / "results.svg")
     print(text)
+    if record.failed:
+        sys.exit(f"failed: {'; '.join(record.failed)}")
 
 
 if __name__ == "__main__":
