@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -93,6 +94,68 @@ def _count(make: Maker, *sizes: int) -> list[torch.Tensor]:
 
 def _numbered(make: Maker, count: int) -> torch.Tensor:
     return torch.arange(count, device=make.device).expand(make.batch, -1)
+
+
+def _cosmos3(make: Maker, config: Any) -> Config:
+    """One sample, with its text and its picture packed into one sequence."""
+    tokens = math.prod(make.grid)
+    places, text, frames = _count(make, make.text + tokens, make.text, make.grid[0])
+    return {
+        "input_ids": text,
+        "text_indexes": text,
+        "position_ids": places.expand(3, -1),
+        "und_len": make.text,
+        "sequence_length": len(places),
+        "vision_tokens": [make.video(config.latent_channel)[:1]],
+        "vision_token_shapes": [make.grid],
+        "vision_sequence_indexes": places[make.text :],
+        "vision_mse_loss_indexes": places[make.text :],
+        "vision_timesteps": make.constant(500.0)[:1].repeat(tokens),
+        "vision_noisy_frame_indexes": [frames],
+    }
+
+
+def _kandinsky_speech(make: Maker, config: Any) -> Config:
+    """It takes one sample at a time."""
+    video, (_, height, width) = make.video(16).movedim(1, -1)[:1], make.grid
+    return {
+        "hidden_states": video,
+        "encoder_hidden_states": make.noise(make.text, _TEXT)[:1],
+        "audio_hidden_states": make.noise(8, 32)[:1],
+        "reference_hidden_states": video[:, :1],
+        "memory_hidden_states": tuple(video[:, [0] * frames] for frames in (4, 2, 1)),
+        "timestep": make.constant(500.0)[:1],
+        "pooled_projections": make.noise(32)[:1],
+        "visual_rope_pos": _count(make, *make.grid),
+        "reference_rope_pos": _count(make, 1, height, width),
+        "memory_rope_pos": tuple(_count(make, 1, height // by, width // by) for by in (4, 2, 1)),
+        "text_rope_pos": _count(make, make.text)[0],
+        "audio_rope_pos": _count(make, 8)[0] // 4,
+    }
+
+
+def _animate2_reference(make: Maker, config: Any) -> Config:
+    return {
+        "hidden_states": [*make.video(16)],
+        "encoder_hidden_states": [*make.noise(make.text, _TEXT)],
+        "condition_latents": [*make.video(20)],
+        "kv_cache": transformers.transformer_wan_animate_2.WanAnimate2KVCache(config.num_layers),
+        "kv_cache_mode": "extract",
+        "seq_len": math.prod(make.grid),
+        "offset_grid_sizes": torch.tensor([make.grid] * make.batch),
+    }
+
+
+def _protein(make: Maker, config: Any) -> Config:
+    real = make.text_mask()
+    return {
+        "bb_ca": make.noise(make.text, 3),
+        "local_latents": make.noise(make.text, config.latent_dim),
+        "bb_ca_time": _time(make),
+        "local_latents_time": _time(make),
+        "padding_mask": real,
+        "conditioning": {"is_in_context_conditioning": ~real, "supports_local_latent": real},
+    }
 
 
 _MASK = {"encoder_attention_mask": Maker.text_mask}
@@ -195,9 +258,9 @@ _add("HiDreamImageTransformer2DModel",
      caption_channels=[32, 32], llama_layers=(0, 1), axes_dims_rope=(64, 32, 32),
      max_resolution=(16, 16))
 _add("HunyuanVideoFramepackTransformer3DModel",
-     _with("video", pooled_projections=_noise(768), image_embeds=lambda m: None, guidance=_time,
+     _with("video", pooled_projections=_noise(768), image_embeds=_noise(4, 32), guidance=_time,
            indices_latents=lambda m: _count(m, 2)[0], **_MASK, **_HISTORY), 2,
-           has_clean_x_embedder=True)
+     has_clean_x_embedder=True, has_image_proj=True, image_proj_dim=32)
 _add("HunyuanImageTransformer2DModel", _with("picture", timestep=_time, **_MASK))
 _add("Ideogram4Transformer2DModel",
      _with("tokens", encoder_hidden_states=lambda m: m.tokens(32), timestep=_time,
@@ -241,6 +304,21 @@ _add("WanAnimateTransformer3DModel",
      inject_face_latents_blocks=1)
 _add("SanaWMTransformer3DModel",
      _with("video", timestep=lambda m: _frame_times(m)[:, None], **_MASK), 2, hidden_size=224)
+_add("SanaWMLTX2RefinerTransformer3DModel",
+     _with("tokens", timestep=lambda m: m.constant(500.0)[:, None].repeat(1, 16), **_MASK,
+           video_rotary_emb=lambda m: tuple(m.tokens(256).float() for _ in range(2))),
+     cross_attention_dim=256, audio_num_attention_heads=2, audio_cross_attention_dim=128)
+_add("AnyFlowFARTransformer3DModel",
+     lambda m, c: _frames_first(m, c) | {"timestep": _frame_times(m), "chunk_partition": [1, 1],
+                                         "r_timestep": _frame_times(m)}, 2, chunk_partition=(1, 1))
+_add("Cosmos3OmniTransformer", _cosmos3, without="timestep", hidden_size=256, vocab_size=16,
+     num_key_value_heads=1)
+_add("KandinskyS2VTransformer3DModel", _kandinsky_speech, 2, in_audio_dim=32, **_KANDINSKY)
+_add("WanAnimate2Transformer3DModel", _animate2_reference, 2, dim=256, num_heads=2, text_len=8,
+     use_img_emb=False)
+_add("RFD4ProteinaTransformer", _protein, without="timestep", token_dim=64, nheads=2, dim_cond=32,
+     pair_repr_dim=32, feats_seq=("xt_bb_ca", "xt_local_latents"),
+     feats_cond_seq=("time_emb_bb_ca",), feats_pair_repr=("xt_bb_ca_pair_dists",))
 # fmt: on
 
 
