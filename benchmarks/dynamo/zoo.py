@@ -84,8 +84,12 @@ def _time(make: Maker) -> torch.Tensor:
     return make.constant(0.5).to(make.dtype)
 
 
+def _times(make: Maker, count: int) -> torch.Tensor:
+    return make.constant(500.0)[:, None].repeat(1, count)
+
+
 def _frame_times(make: Maker) -> torch.Tensor:
-    return make.constant(500.0)[:, None].repeat(1, make.grid[0])
+    return _times(make, make.grid[0])
 
 
 def _count(make: Maker, *sizes: int) -> list[torch.Tensor]:
@@ -94,6 +98,11 @@ def _count(make: Maker, *sizes: int) -> list[torch.Tensor]:
 
 def _numbered(make: Maker, count: int) -> torch.Tensor:
     return torch.arange(count, device=make.device).expand(make.batch, -1)
+
+
+def _anyflow(make: Maker, config: Any) -> Config:
+    times = {"timestep": _frame_times(make), "r_timestep": _frame_times(make)}
+    return _frames_first(make, config) | times
 
 
 def _cosmos3(make: Maker, config: Any) -> Config:
@@ -110,7 +119,7 @@ def _cosmos3(make: Maker, config: Any) -> Config:
         "vision_token_shapes": [make.grid],
         "vision_sequence_indexes": places[make.text :],
         "vision_mse_loss_indexes": places[make.text :],
-        "vision_timesteps": make.constant(500.0)[:1].repeat(tokens),
+        "vision_timesteps": _times(make, tokens)[0],
         "vision_noisy_frame_indexes": [frames],
     }
 
@@ -236,10 +245,7 @@ _add("MiniMaxMusic3Transformer1DModel",
      ff_inner_dim=256)
 _add("LongCatAudioDiTTransformer", _with("tokens", hidden_states=_noise(16, 64), timestep=_time,
      **_MASK), dit_dim=128, dit_heads=2, dit_text_dim=32)
-_add("AnyFlowTransformer3DModel",
-     lambda m, c: _frames_first(m, c) | {"timestep": _frame_times(m),
-           "r_timestep": _frame_times(m)},
-     2)
+_add("AnyFlowTransformer3DModel", _anyflow, 2)
 _add("CogView3PlusTransformer2DModel", _with("picture", original_size=_pair, **_SIZES))
 _add("CogView4Transformer2DModel", _with("picture", original_size=_pair, **_SIZES))
 _add("GlmImageTransformer2DModel",
@@ -305,12 +311,11 @@ _add("WanAnimateTransformer3DModel",
 _add("SanaWMTransformer3DModel",
      _with("video", timestep=lambda m: _frame_times(m)[:, None], **_MASK), 2, hidden_size=224)
 _add("SanaWMLTX2RefinerTransformer3DModel",
-     _with("tokens", timestep=lambda m: m.constant(500.0)[:, None].repeat(1, 16), **_MASK,
+     _with("tokens", timestep=lambda m: _times(m, math.prod(m.grid)), **_MASK,
            video_rotary_emb=lambda m: tuple(m.tokens(256).float() for _ in range(2))),
      cross_attention_dim=256, audio_num_attention_heads=2, audio_cross_attention_dim=128)
-_add("AnyFlowFARTransformer3DModel",
-     lambda m, c: _frames_first(m, c) | {"timestep": _frame_times(m), "chunk_partition": [1, 1],
-                                         "r_timestep": _frame_times(m)}, 2, chunk_partition=(1, 1))
+_add("AnyFlowFARTransformer3DModel", lambda m, c: _anyflow(m, c) | {"chunk_partition": [1, 1]}, 2,
+     chunk_partition=(1, 1))
 _add("Cosmos3OmniTransformer", _cosmos3, without="timestep", hidden_size=256, vocab_size=16,
      num_key_value_heads=1)
 _add("KandinskyS2VTransformer3DModel", _kandinsky_speech, 2, in_audio_dim=32, **_KANDINSKY)
