@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -64,20 +64,20 @@ def first_calls(
             runs = [in_new_process(file, name, "ditfuse", TRITON_CACHE_DIR=cache) for _ in range(2)]
         return {"first_cold_s": runs[0]["ditfuse"], "first_warm_s": runs[1]["ditfuse"]}
 
-    steps = [(f, case.name) for f, case in cases if isinstance(case, StepCase) and case.compiled]
+    named = [(file, case.name) for file, case in cases if getattr(case, "compiled", False)]
     op_files = {(file, "") for file, case in cases if isinstance(case, OpCase)}
-    parts = [
-        (file, case.name) for file, case in cases if isinstance(case, PartCase) and case.compiled
-    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        ours = [pool.submit(patched, *job) for job in (steps if timed else [])]
-        wait(ours)
-        jobs = [*steps, *parts, *op_files]
-        compiled = [pool.submit(in_new_process, *job, "compile ditfuse") for job in jobs]
+        compiled = {
+            job[1]: pool.submit(in_new_process, *job, "compile ditfuse")
+            for job in (*named, *op_files)
+        }
     found = {}
-    for (_, name), times, other in zip(steps, ours, compiled):
-        with record.step(f"first steps of {name}"):
-            found[name] = times.result() | {"first_compile_s": other.result()["compile"]}
+    for file, case in cases:
+        if timed and getattr(case, "times_first_call", False):
+            with record.step(f"first steps of {case.name}"):
+                found[case.name] = patched(file, case.name)
+                if case.compiled:
+                    found[case.name]["first_compile_s"] = compiled[case.name].result()["compile"]
     return found
 
 
@@ -124,7 +124,8 @@ def main() -> None:
         parser.error("the benchmarks need a GPU" if cases else "no case matches")
     torch.set_grad_enabled(False)
     if given.first_calls:
-        print(json.dumps([case.first_calls(given.first_calls.split()) for _, case in cases][-1]))
+        named = [case for _, case in cases if given.k in ("", case.name)]
+        print(json.dumps([case.first_calls(given.first_calls.split()) for case in named][-1]))
         return
     given.output.mkdir(parents=True, exist_ok=True)
     record = Record(given.output / "results.json", machine(), given.resume)

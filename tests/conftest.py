@@ -110,10 +110,17 @@ def _clean_slate():
 
 
 @pytest.fixture(autouse=True)
+def _every_call_waits_for_its_kernel(monkeypatch):
+    """Otherwise PyTorch would compute most of a small model's first step."""
+    monkeypatch.setattr("ditfuse.runtime.backlog.PATIENCE", 0)
+
+
+@pytest.fixture(autouse=True)
 def _large_tiles(request, monkeypatch):
     """The interpreter's time goes by programs. The ops' own tests use the real tiles."""
     folder = request.path.relative_to(request.config.rootpath).parts[1]
-    if not HAS_GPU and folder in ("models", "patching", "released"):
+    of_models = folder in ("models", "patching", "released") or request.path.stem == "test_backlog"
+    if of_models and not HAS_GPU:
         channel = ("ops.channel.geometry", "ops.channel.groups")
         for module in (
             "runtime.launch",

@@ -30,11 +30,11 @@ class BackendCase(PartCase):
         return dict(counts.reasons)
 
     def measure(self, models: dict[str, Any]) -> dict[str, Any]:
-        firsts = {n: timing.wall_time(functools.partial(self.call, m)) for n, m in models.items()}
+        firsts = {name: timing.wall_time(call) for name, call in self.calls(models).items()}
         return super().measure(models) | {"kind": "backend", "first_s": firsts}
 
     def profiles(self) -> dict[str, dict[str, float]]:
-        calls = {n: functools.partial(self.call, m) for n, m in self.contenders(True).items()}
+        calls = self.calls(self.contenders(compiled=True))
         for call in calls.values():
             call()
         return {name: profile(call) for name, call in calls.items()}

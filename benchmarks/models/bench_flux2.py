@@ -12,5 +12,6 @@ CASES = [
         FAMILY,
         dataclasses.replace(KLEIN, grid=(1, 32, 32)),
         rounds=HOST_BOUND_ROUNDS,
+        times_first_call=False,
     ),
 ]

@@ -23,4 +23,7 @@ def compile_blocks_and_vae(pipeline: Any) -> None:
 
 NAME = "FLUX.2 klein 4B, a whole picture, 4 steps, 1024²"
 _WORK = lambda: klein(torch.bfloat16, "cuda"), draw, compile_blocks_and_vae
-CASES = [PartCase(NAME, *_WORK, rounds=9), ReplayCase(f"{NAME}, replayed", *_WORK, rounds=9)]
+CASES = [
+    PartCase(NAME, *_WORK, rounds=9, times_first_call=True),
+    ReplayCase(f"{NAME}, replayed", *_WORK, rounds=9),
+]

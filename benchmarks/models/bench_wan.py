@@ -17,6 +17,7 @@ CASES = [
         TI2V,
         compiled=False,
         rounds=3,
+        times_first_call=False,
         more_inputs=lambda: {"timestep": 1000 * torch.rand(1, 31 * 22 * 40, device="cuda")},
     ),
 ]

@@ -55,6 +55,7 @@ class PartCase:
     compile: Callable[[Any], object] | None = None
     """Compiles it in place."""
     rounds: int = 7
+    times_first_call: bool = False
 
     @property
     def compiled(self) -> bool:
@@ -67,11 +68,10 @@ class PartCase:
         return models | {"ditfuse": patch(sharing_weights(models["stock"]))}
 
     def first_calls(self, names: list[str]) -> dict[str, float]:
-        """Times nothing, but fills the compilers' caches on disk for `run`."""
-        for name, model in self.contenders("compile" in names).items():
-            if name in names:
-                self.call(model)
-        return {}
+        return timing.first_extras(self.calls(self.contenders("compile" in names)), names)
+
+    def calls(self, models: dict[str, Any]) -> dict[str, timing.Thunk]:
+        return {name: functools.partial(self.call, model) for name, model in models.items()}
 
     def fallbacks(self, models: dict[str, Any]) -> dict[str, int]:
         return report(models["ditfuse"]).reasons
@@ -80,10 +80,11 @@ class PartCase:
         return self.measure(self.contenders(compiled=True))
 
     def measure(self, models: dict[str, Any]) -> dict[str, Any]:
-        calls = {name: functools.partial(self.call, model) for name, model in models.items()}
+        calls = self.calls(models)
         outputs = {name: _comparable(call()) for name, call in calls.items()}
+        outputs["ditfuse"] += _comparable(calls["ditfuse"]())  # The first was partly PyTorch's.
         due = outputs["stock"]
-        same = {name: all(map(same_bits, output, due)) for name, output in outputs.items()}
+        same = {name: all(map(same_bits, output, due * 2)) for name, output in outputs.items()}
         times: dict[str, list[float]] = {name: [] for name in calls}
         peaks = {}
         for _ in range(self.rounds):
@@ -107,8 +108,7 @@ class PartCase:
 
     def profiles(self) -> dict[str, dict[str, float]]:
         found = {}
-        for name, model in self.contenders(compiled=False).items():
-            call = functools.partial(self.call, model)
+        for name, call in self.calls(self.contenders(compiled=False)).items():
             call()
             found[name] = {
                 key: value for key, value in profile(call).items() if key != "peak_bytes"

@@ -79,7 +79,7 @@ def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
 
 
 def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
-    times, splits, memory, firsts = [], [], [], []
+    times, splits, memory = [], [], []
     profiled = all("glue_ms" in case["contenders"]["stock"] for case in steps.values())
     compared = {"step_ms": "Time ÷ compile's"} | (
         {"glue_ms": "Glue ÷ compile's"} if profiled else {}
@@ -111,16 +111,6 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
                 f"{(weights + peaks[1]) / (weights + peaks[0]):.2f}",
             ]
         )
-        if "first_cold_s" in case:
-            firsts.append(
-                [
-                    name,
-                    *(
-                        f"{case[key]:.2f}"
-                        for key in ("patch_s", "first_cold_s", "first_warm_s", "first_compile_s")
-                    ),
-                ]
-            )
     three = ["Stock", "compile", "ditfuse"]
     return {
         "steps": _table(
@@ -131,8 +121,16 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
         "memory": _table(
             ["Model", "Weights", *three, "ditfuse ÷ stock", "The same with weights"], memory
         ),
-        "first": _table(["Model", "`patch`", "Empty cache", "Warm cache", "compile"], firsts),
     }
+
+
+def _first_table(cases: dict[str, Any]) -> str:
+    keys = "patch_s", "first_cold_s", "first_warm_s", "first_compile_s"
+    rows = [
+        [name, *(f"{case[key]:.2f}" if key in case else "" for key in keys)]
+        for name, case in cases.items()
+    ]
+    return _table(["Work", "`patch`", "Empty cache", "Warm cache", "compile"], rows)
 
 
 def _part_tables(parts: dict[str, Any]) -> dict[str, str]:
@@ -231,6 +229,8 @@ def tables(results: Results) -> dict[str, str]:
     found = {"machine": f"Measured on an {results['device']}, with {versions}."}
     if maps := _cases(results, "map op"):
         found["maps"] = _op_tables(maps)["ops"].partition("\n\n")[0]
+    if firsts := {name: case for name, case in results["cases"].items() if "first_cold_s" in case}:
+        found["first"] = _first_table(firsts)
     if parts := _cases(results, "part"):
         found |= _part_tables(parts)
     simple = {"idle": _idle_table, "weights": _weights_table, "format": _formats_table}

@@ -1,6 +1,5 @@
 """Work with `graphs=True`, beside the same without, and beside PyTorch's own CUDA graphs."""
 
-import functools
 from typing import Any
 
 import torch
@@ -35,7 +34,8 @@ class ReplayCase(PartCase):
         return super().measure(models) | found
 
     def profiles(self) -> dict[str, dict[str, float]]:
-        call = functools.partial(self.call, self.contenders(compiled=False)["ditfuse"])
-        call()
+        call = self.calls(self.contenders(compiled=False))["graphs"]
+        for _ in range(_CALLS_BEFORE_REPLAYS):
+            call()
         times = (value for key, value in profile(call).items() if key.endswith("_ms"))
         return {"graphs": {"device_ms": sum(times)}}

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.support import timing
 from ditfuse.patching.patcher import patch, report
 from ditfuse.patching.search import Family
+from ditfuse.runtime.backlog import PATIENCE
 from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.samples.denoisers import Sample
 
@@ -44,6 +45,7 @@ class StepCase:
     compiled: bool = True
     rounds: int = 7
     more_inputs: Callable[[], dict[str, Any]] = dict
+    times_first_call: bool = True
 
     def _steps(self, sample: Sample) -> tuple[Any, dict[str, timing.Thunk]]:
         """The model to patch, and a step of each contender. They share their weights."""
@@ -59,21 +61,19 @@ class StepCase:
         }
 
     def first_calls(self, names: list[str]) -> dict[str, float]:
-        """Seconds by which each contender's first step in this process exceeds its second.
-
-        Kernels are compiled once for each kind of block, so two of each are enough.
-        """
-        ours, steps = self._steps(self.sample.shallow(2))
-        steps["stock"]()
+        """The first few blocks of each kind compile and wait as all of them would."""
+        config = self.sample.config
+        depths = [key for key in config if key[0] == "n" and key.endswith("layers")]
+        shallow = self.sample.with_config(**{key: min(config[key], PATIENCE + 1) for key in depths})
+        ours, steps = self._steps(shallow)
         patch(ours)
-        return {
-            n: timing.wall_time(steps[n]) - timing.wall_time(steps[n]) for n in names if n in steps
-        }
+        return timing.first_extras(steps, names)
 
     def run(self) -> dict[str, Any]:
         ours, steps = self._steps(self.sample)
         patch_seconds = timing.wall_time(lambda: patch(ours))
         outputs = {name: tree_leaves(step()) for name, step in steps.items()}
+        outputs["ditfuse"] += tree_leaves(steps["ditfuse"]())  # The first was partly PyTorch's.
         times: dict[str, list[float]] = {name: [] for name in steps}
         for _ in range(self.rounds):
             for name, step in steps.items():
@@ -81,7 +81,7 @@ class StepCase:
         contenders = {
             name: {
                 "step_ms": 1e3 * statistics.median(times[name]),
-                "same_bits": all(map(same_bits, outputs[name], outputs["stock"])),
+                "same_bits": all(map(same_bits, outputs[name], outputs["stock"] * 2)),
             }
             for name, step in steps.items()
         }

@@ -77,3 +77,10 @@ def wall_time(thunk: Thunk) -> float:
     thunk()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def first_extras(thunks: dict[str, Thunk], names: Sequence[str]) -> dict[str, float]:
+    """Seconds by which each one's first two calls exceed twice its third, once stock has run."""
+    thunks["stock"]()
+    times = {name: [wall_time(thunks[name]) for _ in range(3)] for name in names if name in thunks}
+    return {name: first + second - 2 * third for name, (first, second, third) in times.items()}

@@ -17,6 +17,7 @@ from ditfuse.patching.forwards import GRAPHS, MARK, Method
 from ditfuse.patching.skipping import FAMILIAR_CODE, is_altered
 from ditfuse.patching.views import one_step
 from ditfuse.runtime import choice
+from ditfuse.runtime.backlog import compiling_side_by_side
 from ditfuse.runtime.tally import Tally, current_tally, watching_tally
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def run(
     graphs = _graphs_of(module) if whole and current_step.get() is None else None
 
     def step(args: Arguments, kwargs: Keywords) -> Any:
-        with one_step():
+        with one_step(), compiling_side_by_side() if whole else contextlib.nullcontext():
             return method(module, *args, **kwargs)
 
     with _following(state, Step(idle=bool(reason), frozen=differentiable)) as tally:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 import torch
 
-from ditfuse.runtime.launch import Launch, Launches
+from ditfuse.runtime.launch import Launch, Launches, variant
 
 _BACKENDS = ("auto", "triton", "torch")
 _OLDEST_GPU = (8, 0)  # The first with bf16.
@@ -27,6 +27,7 @@ must_be_exact = ContextVar("ditfuse_exact", default=True)
 """Whether "auto" runs only kernels that pass the self-check. `patch(exact=False)` clears it."""
 
 _warned_of: set[str] = set()
+_diversion: ContextVar[Callable[[Launch], None] | None] = ContextVar("ditfuse_to", default=None)
 
 
 class LoadError(RuntimeError):
@@ -110,6 +111,9 @@ def bind(launch: Launch | Launches, device: torch.device) -> Callable[[Sequence[
     """A function that runs `launch` on `device`, given the present operands' addresses."""
     if isinstance(launch, Launches):
         return _bind_in_turn(launch, device)
+    if take := _diversion.get():
+        take(launch)
+        return lambda addresses: None
     if interpreting():
         from ditfuse.runtime import interpreter
 
@@ -117,3 +121,22 @@ def bind(launch: Launch | Launches, device: torch.device) -> Callable[[Sequence[
     from ditfuse.runtime import compiler
 
     return compiler.bind(launch, device)
+
+
+@contextlib.contextmanager
+def diverting(take: Callable[[Launch], None]) -> Iterator[None]:
+    """Inside it, `bind` hands each launch to `take`, and no kernel runs."""
+    token = _diversion.set(take)
+    try:
+        yield
+    finally:
+        _diversion.reset(token)
+
+
+def build_jobs(launch: Launch, device: torch.device) -> list[Callable[[], object]]:
+    """Work for other threads, after which `bind` finds all that it needs in Triton's cache."""
+    if interpreting():
+        return []
+    from ditfuse.runtime import compiler
+
+    return compiler.build_jobs(device.index, *variant(launch))

@@ -77,6 +77,21 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
     return triton.compile(_source(kernel, arguments), target, options)
 
 
+def build_jobs(
+    device: int, kernel: Any, warps: int, arguments: tuple[object, ...]
+) -> list[Callable[[], object]]:
+    """They fill Triton's cache. Any error comes up again when the kernel is loaded."""
+
+    def machine_code() -> None:
+        with torch.cuda.device(device):
+            build(kernel, warps, arguments)
+
+    def launcher() -> None:
+        triton.runtime.driver.active.launcher_cls(_source(kernel, arguments), None)
+
+    return [machine_code, launcher] if _HAS_C_LAUNCHERS else [machine_code]
+
+
 def check_whole(binary: bytes) -> None:
     """A driver can crash on a truncated ELF file, whose tables of contents come last."""
     if len(binary) >= 64:
@@ -89,17 +104,11 @@ def check_whole(binary: bytes) -> None:
 # No kernel is ever dropped, because a CUDA graph may still need it. New lengths add none.
 @functools.cache
 def loaded_kernel(device: int, kernel: Any, warps: int, arguments: tuple[object, ...]) -> Any:
-    """The variant, ready to launch on the current device, or a `LoadError` that says why not.
-
-    The device's index is only there to key the cache.
-    """
+    """The variant, ready to launch on the current device, or a `LoadError` that says why not."""
     try:
         with ThreadPoolExecutor(1) as pool:
-            if _HAS_C_LAUNCHERS:
-                # The C compiler takes half as long as the kernel's, so it fills its cache
-                # meanwhile. Any error comes up again when the launcher is made in earnest.
-                launcher_type = triton.runtime.driver.active.launcher_cls
-                pool.submit(launcher_type, _source(kernel, arguments), None)
+            for job in build_jobs(device, kernel, warps, arguments)[1:]:
+                pool.submit(job)  # The C compiler takes half as long as the kernel's.
             compiled = build(kernel, warps, arguments)
         check_whole(compiled.kernel)
         compiled._init_handles()  # Triton would load it lazily, and keep it if that is interrupted.

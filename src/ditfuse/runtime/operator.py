@@ -1,8 +1,9 @@
 """Runs an op's calls: traced, as a kernel, in parts or through the reference."""
 
+import contextlib
 from collections.abc import Sequence
 from math import gcd
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ditfuse.runtime import overlap, selfcheck
+from ditfuse.runtime import overlap
+from ditfuse.runtime.backlog import COMPILING, Backlog, current_backlog
 from ditfuse.runtime.call import Outs, Result, tensor_places
 from ditfuse.runtime.choice import current_backend, must_be_exact
 from ditfuse.runtime.guards import picker
@@ -114,7 +116,7 @@ class Operator:
         return results
 
     def _add_route(self, key: tuple[object, ...], route: Route) -> Route:
-        if route.reason not in selfcheck.PASSING_OBSTACLES:
+        if route.lasts:
             if len(self.routes) >= MOST_KEYS:
                 self.routes.clear()
             self.routes[key] = (route, *self.routes.get(key, ()))[:_MOST_ROUTES_PER_KEY]
@@ -128,11 +130,20 @@ class Operator:
         return self._checked_fall_back(fields, outs, "an operand is not a plain tensor in memory")
 
     def _without_launch(self, route: Route, fields: Fields, outs: Outs) -> list[Tensor]:
+        if route.reason == COMPILING:
+            return self._meanwhile(route, fields, outs)
         if route.in_parts is None:
             return self._fall_back(fields, outs, route.results, route.reason)
         if route.reason:
             note_fallback(f"{self.name}: {route.reason}")
         return without_autocast(route.in_parts, tuple.__new__(self._type, fields), outs)
+
+    def _meanwhile(self, route: Route, fields: Fields, outs: Outs) -> list[Tensor]:
+        """This is no fallback. If only the kernel fits in memory, the call waits for it."""
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._by_reference(fields, outs, route.results)
+        cast(Backlog, current_backlog.get()).finish()
+        return self._eager(fields, outs)
 
     def _checked_fall_back(self, fields: Fields, outs: Outs, reason: str) -> list[Tensor]:
         return self._fall_back(fields, outs, check_everything(self._type(*fields), outs), reason)
@@ -143,14 +154,17 @@ class Operator:
         if current_backend.get() == "triton":
             raise RuntimeError(f"{self.name} cannot run its kernel: {reason}")
         note_fallback(f"{self.name}: {reason}")
+        return self._by_reference(fields, outs, results)
+
+    def _by_reference(self, fields: Fields, outs: Outs, results: Sequence[Result]) -> list[Tensor]:
+        """It writes to no output until it has all the memory that it needs."""
         call = self._type(*_protected(fields, outs))
-        inputs, delivered = set(map(id, self._tensors(call))), []
+        inputs, values = set(map(id, self._tensors(call))), []
         for out, result, value in zip(outs, results, evaluate(call)):
-            if out is not None:
-                delivered.append(out.copy_(value))
-            else:  # A reference may pass an input through, but results are new.
-                delivered.append(laid_out(value.clone() if id(value) in inputs else value, result))
-        return delivered
+            if out is None:  # A reference may pass an input through, but results are new.
+                value = laid_out(value.clone() if id(value) in inputs else value, result)
+            values.append(value)
+        return [value if out is None else out.copy_(value) for out, value in zip(outs, values)]
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.runtime import choice, guards, overlap, selfcheck
+from ditfuse.runtime.backlog import COMPILING, current_backlog
 from ditfuse.runtime.call import Call, Outs, tensors_of
 from ditfuse.runtime.validation import check_everything, check_memory, check_writable
 
@@ -46,6 +47,11 @@ class Route:
         with torch.cuda.device(-1 if self.gpu is None else self.gpu):
             self.reason = choice.obstacle(device, mode) or self._choose(call, outs, mode, exact)
 
+    @property
+    def lasts(self) -> bool:
+        """Whether it holds for the next such call too."""
+        return self.reason not in (selfcheck.CAPTURING, selfcheck.NO_MEMORY, COMPILING)
+
     def _choose(self, call: Call, outs: Outs, mode: str, exact: bool) -> str:
         device = call[0].device
         results = [make() if out is None else out for make, out in zip(self.allocators, outs)]
@@ -58,6 +64,8 @@ class Route:
         self.in_parts = plan.in_parts
         if plan.launch is None:
             return next((doubt for doubt in plan.doubts if isinstance(doubt, str)), "")
+        if exact and (backlog := current_backlog.get()) and backlog.postpones(call, results, plan):
+            return COMPILING
         try:
             if exact and (failure := selfcheck.failure(call, results, plan)):
                 return failure

@@ -11,8 +11,6 @@ from ditfuse.runtime.launch import variant
 
 CAPTURING = "the self-check cannot run while a CUDA graph is captured; run one step before"
 NO_MEMORY = "there was no memory for the self-check"
-PASSING_OBSTACLES = (CAPTURING, NO_MEMORY)
-"""Reasons that say nothing of the next call."""
 
 _verdicts: dict[tuple[Probe, torch.device], bool] = {}
 _tried: dict[tuple[object, torch.device], int | None] = {}
@@ -48,6 +46,10 @@ def sample(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> T
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def unsettled(doubts: Iterable[Probe | str], device: torch.device) -> list[Probe]:
+    return [d for d in doubts if isinstance(d, Probe) and (d, device) not in _verdicts]
 
 
 def first_doubt(doubts: Iterable[Probe | str], device: torch.device) -> str | None:

@@ -62,7 +62,13 @@ def has_padding(keywords: dict[str, Any]) -> bool | None:
 
 
 def first_sync(places: Iterable[str], padded: bool | None) -> str | None:
+    """A self-check waits only once. A capture does not ask whether a mask has padding."""
+    harmless = [
+        "ditfuse/runtime/",
+        "ditfuse/ops/",
+        *["transformers/masking_utils.py"] * bool(padded),
+    ]
     for place in places:
-        if not (padded and "transformers/masking_utils.py" in place.replace("\\", "/")):
+        if not any(part in place.replace("\\", "/") for part in harmless):
             return f"the host waits for the GPU at {place}"
     return None
