@@ -53,7 +53,7 @@ def spy_on_graphs(monkeypatch):
         for node in graph.nodes:
             space, _, name = getattr(node.target, "_name", "").partition("::")
             if space == "ditfuse_graph":
-                found[f"eager {node.args[0].partition('[')[0].split('.')[-2]}"] += 1
+                found[f"eager {node.args[0].partition('(')[0].split('.')[-2]}"] += 1
             elif space:
                 found[name if space == "ditfuse" else f"aten {name}"] += 1
 

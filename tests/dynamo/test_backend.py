@@ -103,6 +103,18 @@ def test_the_check_leaves_no_trace_in_inputs_buffers_or_the_random_state(device,
     assert eager_graphs(counts) == [] and ops_run(counts) == 2
 
 
+@pytest.mark.usefixtures("inductor")
+def test_compiled_code_calls_no_op_of_ours_through_the_dispatcher(make):
+    run, x = compiled(normed), make(4, 64)
+    assert_compiled_alike(run, normed, x)
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with checked() as counts, torch.profiler.profile(activities=cpu) as profile:
+        run(x)
+    names = {event.name for event in profile.events()}
+    assert ops_run(counts) == 1 and "aten::_softmax" in names
+    assert [name for name in names if name.startswith("ditfuse")] == []
+
+
 def test_a_graph_that_differs_runs_eagerly_with_one_warning_that_names_the_place(make, monkeypatch):
     def runner(function, *call, right=opaque._runner):
         run = right(function, *call)

@@ -10,7 +10,7 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.dynamo import activations, biases, complex_products, norms, opaque, pointwise
+from ditfuse.dynamo import activations, biases, complex_products, direct, norms, opaque, pointwise
 from ditfuse.dynamo.nodes import value
 from ditfuse.dynamo.operators import Role, role
 from ditfuse.dynamo.whole import keep_whole
@@ -53,6 +53,7 @@ def lowered(graph: fx.GraphModule, inputs: Sequence[Any]) -> Lowered:
         writes = any(info.mutates_data for info in context.fw_metadata.input_info)
         device = _main_device(operators.graph)
         rewrite(operators.graph, device)
+        direct.hide_our_ops(operators.graph)
         operators.recompile()
         if pointwise.has_inductor(device):
             return make_boxed_func(pointwise.by_inductor(operators, examples))

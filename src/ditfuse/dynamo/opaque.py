@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, fx
 
 from ditfuse.dynamo import nodes
-from ditfuse.dynamo.nodes import value
+from ditfuse.dynamo.nodes import aten, value
 
 Runner = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
 
 _runners: dict[str, Runner] = {}
 """Each hidden call by its description, which is all that the compilers' caches know of it."""
 
+# These reach the same kernels, but read their arguments in half the time.
+_QUICKER = {aten.mm.default: torch.mm, aten.addmm.default: torch.addmm, aten.bmm.default: torch.bmm}
 
-def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+
+def run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     return _runners[description](tensors, sizes)
 
 
@@ -26,8 +29,8 @@ _library.define(
     "eager(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
     tags=(torch.Tag.needs_exact_strides,),
 )
-_library.impl("eager", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("ditfuse_graph::eager", _run, lib=_library)
+_library.impl("eager", run, "CompositeExplicitAutograd")
+torch.library.register_fake("ditfuse_graph::eager", run, lib=_library)
 EAGER = torch.ops.ditfuse_graph.eager.default
 
 
@@ -37,21 +40,31 @@ class _Slot:
     place: int
 
 
+def _varies(item: Any) -> bool:
+    return type(item) is _Slot or (type(item) is tuple and any(map(_varies, item)))
+
+
+def _filled(item: Any, operands: Sequence[Sequence[Any]]) -> Any:
+    if type(item) is _Slot:
+        return operands[item.is_size][item.place]
+    return tuple(_filled(inner, operands) for inner in item) if type(item) is tuple else item
+
+
 def _runner(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], picks: Sequence[int] | None
 ) -> Runner:
     """`picks` are the results that are read, of a function that has several."""
+    function = _QUICKER.get(function, function)
+    variables = [(place, item) for place, item in enumerate(args) if _varies(item)]
 
-    def run(*operands: Sequence[Any]) -> list[Tensor]:
-        def filled(item: Any) -> Any:
-            if type(item) is _Slot:
-                return operands[item.is_size][item.place]
-            return [*map(filled, item)] if isinstance(item, list) else item
-
-        result = function(*map(filled, args), **{k: filled(v) for k, v in kwargs.items()})
+    def runner(*operands: Sequence[Any]) -> list[Tensor]:
+        given = list(args)
+        for place, item in variables:
+            given[place] = _filled(item, operands)
+        result = function(*given, **{k: _filled(v, operands) for k, v in kwargs.items()})
         return [result] if picks is None else [result[pick] for pick in picks]
 
-    return run
+    return runner
 
 
 def hidden_call(
@@ -62,7 +75,7 @@ def hidden_call(
 
     def slot(item: Any) -> Any:
         if isinstance(item, (list, tuple)):
-            return [*map(slot, item)]
+            return tuple(map(slot, item))
         if not isinstance(item, (fx.Node, Tensor, torch.SymInt)):
             return item
         own = operands[is_size := not isinstance(value(item), Tensor)]
@@ -84,14 +97,18 @@ def has_plain_operands(node: fx.Node) -> bool:
     return all(isinstance(value(operand), kinds) for operand in node.all_input_nodes)
 
 
-def hide(node: fx.Node) -> None:
-    """Replaces a call of an ATen operator, unless it takes or gives other things than tensors."""
+def hide(node: fx.Node, function: Any = None, args: Sequence[Any] = ()) -> None:
+    """Replaces a call of an operator, unless it takes or gives other things than tensors.
+
+    If `function` is given, that runs in its place, on `args`.
+    """
+    call = (function, args, {}) if function else (node.target, node.args, node.kwargs)
     several = isinstance(value(node), (list, tuple))
     results = [*node.users] if several else [node]
     picks: Any = [result.args[-1] for result in results] if several else None
     if several and not all(result.target is operator.getitem for result in results):
         return
     if results and has_plain_operands(node) and all(isinstance(value(y), Tensor) for y in results):
-        nodes.replace(results, EAGER, hidden_call(node.target, node.args, node.kwargs, picks), node)
+        nodes.replace(results, EAGER, hidden_call(*call, picks), node)
         for replaced in dict.fromkeys([*results, node]):
             node.graph.erase_node(replaced)

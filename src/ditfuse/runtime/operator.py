@@ -29,6 +29,8 @@ MOST_KEYS = 256
 _MOST_ROUTES_PER_KEY = 16  # They differ in strides, dtypes or the later operands' shapes.
 _address = Tensor.data_ptr
 
+OPERATORS: list["Operator"] = []
+
 
 class Operator:
     """One op. It takes a call, and an output or None for each result, and gives the results."""
@@ -36,19 +38,21 @@ class Operator:
     def __init__(self, name: str, call_type: Any, results: int = 1) -> None:
         self.name = name
         self.routes: dict[tuple[object, ...], tuple[Route, ...]] = {}
-        self._type = call_type
+        self.call_type = call_type
         places = tensor_places(call_type)
         self._tensors = picker(places)
         self._options = picker([p for p in range(len(call_type._fields)) if p not in places])
-        self._registered = register(
-            name, call_type, lambda call: self._eager(tuple(call), (None,) * results)
+        self.no_outs = (None,) * results
+        self.registered = register(
+            name, call_type, lambda call: self._eager(tuple(call), self.no_outs)
         )
+        OPERATORS.append(self)
 
     def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
         if is_compiling():
             return self._traced(fields, outs)
         if _len_torch_dispatch_stack():
-            call = with_plain_options(self._type(*fields))
+            call = with_plain_options(self.call_type(*fields))
             check_everything(call, outs)
             return self._traced(call, outs)
         if _is_tracing():
@@ -56,7 +60,7 @@ class Operator:
         return self._eager(fields, outs)
 
     def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        results = self._registered(*_protected(fields, outs))
+        results = self.registered(*_protected(fields, outs))
         for place, (out, result) in enumerate(zip(outs, results)):
             if out is not None:
                 check_out(out_label(place, len(outs)), out, Result(result.shape, result.dtype))
@@ -79,7 +83,7 @@ class Operator:
             if route.matches(slots):
                 break
         else:
-            call = self._type(*fields)
+            call = self.call_type(*fields)
             if with_plain_options(call) is not call or not all(map(is_plain, tensors)):
                 return self._unusual(fields, outs)
             route = self._add_route(key, Route(call, outs, mode, exact))
@@ -124,7 +128,7 @@ class Operator:
 
     def _unusual(self, fields: Fields, outs: Outs) -> list[Tensor]:
         """An option is not of its plain type, or an operand is not a plain tensor."""
-        call = self._type(*fields)
+        call = self.call_type(*fields)
         if (plain := with_plain_options(call)) is not call:
             return self._eager(plain, outs)
         return self._checked_fall_back(fields, outs, "an operand is not a plain tensor in memory")
@@ -136,7 +140,7 @@ class Operator:
             return self._fall_back(fields, outs, route.results, route.reason)
         if route.reason:
             note_fallback(f"{self.name}: {route.reason}")
-        return without_autocast(route.in_parts, tuple.__new__(self._type, fields), outs)
+        return without_autocast(route.in_parts, tuple.__new__(self.call_type, fields), outs)
 
     def _meanwhile(self, route: Route, fields: Fields, outs: Outs) -> list[Tensor]:
         """This is no fallback. If only the kernel fits in memory, the call waits for it."""
@@ -146,7 +150,9 @@ class Operator:
         return self._eager(fields, outs)
 
     def _checked_fall_back(self, fields: Fields, outs: Outs, reason: str) -> list[Tensor]:
-        return self._fall_back(fields, outs, check_everything(self._type(*fields), outs), reason)
+        return self._fall_back(
+            fields, outs, check_everything(self.call_type(*fields), outs), reason
+        )
 
     def _fall_back(
         self, fields: Fields, outs: Outs, results: Sequence[Result], reason: str
@@ -158,7 +164,7 @@ class Operator:
 
     def _by_reference(self, fields: Fields, outs: Outs, results: Sequence[Result]) -> list[Tensor]:
         """It writes to no output until it has all the memory that it needs."""
-        call = self._type(*_protected(fields, outs))
+        call = self.call_type(*_protected(fields, outs))
         inputs, values = set(map(id, self._tensors(call))), []
         for out, result, value in zip(outs, results, evaluate(call)):
             if out is None:  # A reference may pass an input through, but results are new.
