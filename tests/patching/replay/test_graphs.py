@@ -173,6 +173,14 @@ def test_code_that_must_run_each_time_is_left_to_run(pair, edit, words):
     assert pair.steps(4) == 0 and words in pair.reason()
 
 
+def test_replays_go_on_once_a_hooked_module_is_removed(pair):
+    pair.change(lambda m: m.single_transformer_blocks[0].register_forward_hook(lambda *_: None))
+    assert pair.steps(3) == 0
+    removed = []
+    pair.change(lambda model: removed.append(model.single_transformer_blocks.pop(0)))
+    assert pair.steps(3) > 0
+
+
 def test_a_step_that_draws_random_numbers_is_not_replayed(pair):
     pair.change(lambda model: attention(model).to_out.__setitem__(1, nn.Dropout(0.5)))
     outputs = []

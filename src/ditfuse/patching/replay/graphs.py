@@ -4,6 +4,7 @@ The first call with a key runs as usual. The second does too, while it is watche
 graph cannot do. Then it is captured, and the graph is kept if its replay has that call's bits.
 """
 
+import contextlib
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
@@ -53,7 +54,8 @@ class Graphs:
         self._sightings = Counter[Hashable]()
         self._patience = 1
         """How many calls with a key run before it is captured."""
-        self._blocker: weakref.ref[nn.Module] | None = None
+        self._blocker: str | None = None
+        """The name of a module that has ruled a replay out."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Graphs, ()
@@ -81,9 +83,13 @@ class Graphs:
         return step(*call)
 
     def _key(self, model: nn.Module, gpu: Gpu, call: Any, tensors: list[Tensor]) -> Key:
-        blocker = self._blocker() if self._blocker else None
-        if blocker is not None and (reason := obstacles.in_module(blocker, blocker is model)):
-            raise Unreplayable(reason)
+        if self._blocker is not None:
+            with contextlib.suppress(AttributeError):  # It may have been removed since.
+                if reason := obstacles.in_module(
+                    model.get_submodule(self._blocker), not self._blocker
+                ):
+                    raise Unreplayable(reason)
+            self._blocker = None
         if reason := obstacles.in_surroundings():
             raise Unreplayable(reason)
         arguments = keys.describe(call, tensors)
@@ -134,9 +140,9 @@ class Graphs:
 
     def _look_for_a_blocker(self, model: nn.Module) -> None:
         """The module is remembered, so that later calls need not look at the others."""
-        for module in model.modules():
+        for name, module in model.named_modules():
             if reason := obstacles.in_module(module, module is model):
-                self._blocker, self._snapshot = weakref.ref(module), None
+                self._blocker, self._snapshot = name, None
                 self._known.clear()
                 raise Unreplayable(reason)
 
