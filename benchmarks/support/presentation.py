@@ -80,13 +80,16 @@ def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
 
 def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     times, splits, memory = [], [], []
-    profiled = all("glue_ms" in case["contenders"]["stock"] for case in steps.values())
+    profiled = any("glue_ms" in case["contenders"]["stock"] for case in steps.values())
     compared = {"step_ms": "Time ÷ compile's"} | (
         {"glue_ms": "Glue ÷ compile's"} if profiled else {}
     )
     for name, case in steps.items():
         stock, compiled, ours = (case["contenders"].get(key) for key in _STEP_CONTENDERS)
-        against = [f"{ours[key] / compiled[key]:.2f}" if compiled else "" for key in compared]
+        against = [
+            f"{ours[key] / compiled[key]:.2f}" if key in (compiled or ()) else ""
+            for key in compared
+        ]
         times.append(
             [
                 name,
@@ -98,7 +101,7 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
                 sum(case["fallbacks"].values()),
             ]
         )
-        if not profiled:
+        if "glue_ms" not in ours:
             continue
         splits.append([name, *(_SPLIT.format(**c) if c else "" for c in (stock, compiled, ours))])
         weights, peaks = case["weight_bytes"], (stock["peak_bytes"], ours["peak_bytes"])

@@ -197,6 +197,7 @@ class NeverWorseContract:
         assert_same_bits(transformed(twin), expected)
         assert {"torch.func" in reason for reason in report(rig.twin).reasons} == {True}
 
+    @torch._dynamo.config.patch(recompile_limit=32)  # Some blocks know their own number.
     def test_blocks_compile_as_many_graphs_as_stocks(self, device):
         rig, graphs = Rig(self.sample.small().shallow(10), device), []
         for model in (rig.stock, patch(rig.twin)):

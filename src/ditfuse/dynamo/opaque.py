@@ -102,7 +102,9 @@ def hide(node: fx.Node, function: Any = None, args: Sequence[Any] = ()) -> None:
 
     If `function` is given, that runs in its place, on `args`.
     """
-    call = (function, args, {}) if function else (node.target, node.args, node.kwargs)
+    call: tuple[Any, Any, Any] = (
+        (function, args, {}) if function else (node.target, node.args, node.kwargs)
+    )
     several = isinstance(value(node), (list, tuple))
     results = [*node.users] if several else [node]
     picks: Any = [result.args[-1] for result in results] if several else None
