@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.support import timing
 from benchmarks.support.part_case import PartCase, sharing_weights, stepping
-from benchmarks.support.step_case import compile_blocks, profile
+from benchmarks.support.step_case import HOST_BOUND_ROUNDS, compile_blocks, profile
 from ditfuse.dynamo.backend import compile_graph
 from ditfuse.runtime.tally import counting
 from ditfuse.samples.others import OTHERS, Block
@@ -46,13 +46,17 @@ def _block_inputs() -> list[torch.Tensor]:
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
 
 
+_ROUNDS = {"sana": HOST_BOUND_ROUNDS, "cogvideox": 3}
 CASES = [
-    *(BackendCase(sample.title, *stepping(sample), compile_blocks) for sample in OTHERS.values()),
+    *(
+        BackendCase(sample.title, *stepping(sample), compile_blocks, _ROUNDS.get(name, 7))
+        for name, sample in OTHERS.items()
+    ),
     BackendCase(
         "A block of one's own, 4096 × 3072",
         lambda: Block(3072, 24).to("cuda", torch.bfloat16),
         lambda block: block(*_block_inputs()),
         functools.partial(Block.compile, dynamic=False),
-        rounds=31,
+        rounds=HOST_BOUND_ROUNDS,
     ),
 ]

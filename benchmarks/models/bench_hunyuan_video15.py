@@ -4,9 +4,10 @@ from ditfuse.samples.denoisers import SAMPLES
 
 CASES = [
     StepCase(
-        "HunyuanVideo 1.5, 480p, 29 frames, 4 blocks",
+        "HunyuanVideo 1.5, 480p, 29 frames",
         FAMILY,
-        SAMPLES["hunyuan-video15"].shallow(4),
+        SAMPLES["hunyuan-video15"],
+        rounds=1,
         compiled=False,
     )
 ]

@@ -2,4 +2,4 @@ from benchmarks.support.step_case import StepCase
 from ditfuse.models.krea2 import FAMILY
 from ditfuse.samples.denoisers import SAMPLES
 
-CASES = [StepCase("Krea 2, 1024², 6 blocks", FAMILY, SAMPLES["krea2"].shallow(6))]
+CASES = [StepCase("Krea 2, 1024²", FAMILY, SAMPLES["krea2"], rounds=3)]

@@ -4,8 +4,9 @@ from ditfuse.samples.denoisers import SAMPLES
 
 CASES = [
     StepCase(
-        "MiniMax-H3, 1344 × 768, 8 latent frames, 4 blocks",
+        "MiniMax-H3, 1344 × 768, 8 latent frames, 16 of 50 blocks",
         FAMILY,
-        SAMPLES["minimax-h3"].shallow(4),
+        SAMPLES["minimax-h3"].shallow(16),
+        rounds=3,
     )
 ]

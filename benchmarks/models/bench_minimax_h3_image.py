@@ -4,9 +4,9 @@ from ditfuse.samples.denoisers import SAMPLES
 
 CASES = [
     StepCase(
-        "MiniMax-H3 for pictures, 1024², 4 blocks",
+        "MiniMax-H3 for pictures, 1024², 16 of 50 blocks",
         FAMILY,
-        SAMPLES["minimax-h3-image"].shallow(4),
+        SAMPLES["minimax-h3-image"].shallow(16),
         compiled=False,
     )
 ]

@@ -2,4 +2,4 @@ from benchmarks.support.step_case import StepCase
 from ditfuse.models.qwen_image21 import FAMILY
 from ditfuse.samples.denoisers import SAMPLES
 
-CASES = [StepCase("Qwen-Image 2.1, 1024², 8 blocks", FAMILY, SAMPLES["qwen-image21"].shallow(8))]
+CASES = [StepCase("Qwen-Image 2.1, 1024²", FAMILY, SAMPLES["qwen-image21"])]

@@ -4,9 +4,10 @@ from ditfuse.samples.denoisers import SAMPLES
 
 CASES = [
     StepCase(
-        "Wan 2.1 VACE 1.3B, 480p, 81 frames, 4 + 2 blocks",
+        "Wan 2.1 VACE 1.3B, 480p, 81 frames",
         FAMILY,
-        SAMPLES["wan-vace"].shallow(4),
+        SAMPLES["wan-vace"],
+        rounds=1,
         compiled=False,
     )
 ]

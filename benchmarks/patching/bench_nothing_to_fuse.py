@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import statistics
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -47,10 +46,9 @@ class IdleCase:
         }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "ditfuse fused nothing")
-            rounds = [
-                [timing.wall_time(step) for step in steps.values()] for _ in range(self.rounds + 1)
-            ]
-        times = {name: 1e3 * statistics.median(own[1:]) for name, own in zip(steps, zip(*rounds))}
+            for step in steps.values():
+                step()
+            times = {name: own.ms for name, own in timing.in_turns(steps, self.rounds).items()}
         return {"kind": "idle", "fused": report(ours).fused, "step_ms": times}
 
 

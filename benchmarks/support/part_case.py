@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -85,24 +84,13 @@ class PartCase:
         outputs["ditfuse"] += _comparable(calls["ditfuse"]())  # The first was partly PyTorch's.
         due = outputs["stock"]
         same = {name: all(map(same_bits, output, due * 2)) for name, output in outputs.items()}
-        times: dict[str, list[float]] = {name: [] for name in calls}
-        peaks = {}
-        for _ in range(self.rounds):
-            for name, call in calls.items():
-                torch.cuda.reset_peak_memory_stats()
-                times[name].append(timing.wall_time(call))
-                peaks[name] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         return {
             "kind": "part",
             "finite": all(bool(tensor.isfinite().all()) for tensor in due),
             "fallbacks": self.fallbacks(models),
             "contenders": {
-                name: {
-                    "ms": 1e3 * statistics.median(times[name]),
-                    "same_bits": same[name],
-                    "peak_bytes": peaks[name],
-                }
-                for name in calls
+                name: turns._asdict() | {"same_bits": same[name]}
+                for name, turns in timing.in_turns(calls, self.rounds).items()
             },
         }
 
@@ -168,7 +156,7 @@ class ScaleCase:
             decode = functools.partial(vae.decode, noise((shape[0], *size), torch.bfloat16, "cuda"))
             if self.warm_up or not times:
                 decode()
-            times.append(1e3 * timing.wall_time(decode))
+            times.append(timing.in_turns({"": decode}, rounds=1)[""].ms)
         return {"kind": "scale", "ms": times}
 
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import re
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,7 @@ from ditfuse.runtime.backlog import PATIENCE
 from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.samples.denoisers import Sample
 
-HOST_BOUND_ROUNDS = 31  # A host's speed varies far more than a GPU's.
+HOST_BOUND_ROUNDS = 15  # A host's speed varies far more than a GPU's.
 
 _KINDS = {  # The first pattern that a kernel's name matches. All others are glue.
     "glue": re.compile(
@@ -74,16 +73,12 @@ class StepCase:
         patch_seconds = timing.wall_time(lambda: patch(ours))
         outputs = {name: tree_leaves(step()) for name, step in steps.items()}
         outputs["ditfuse"] += tree_leaves(steps["ditfuse"]())  # The first was partly PyTorch's.
-        times: dict[str, list[float]] = {name: [] for name in steps}
-        for _ in range(self.rounds):
-            for name, step in steps.items():
-                times[name].append(timing.wall_time(step))
         contenders = {
             name: {
-                "step_ms": 1e3 * statistics.median(times[name]),
+                "step_ms": turns.ms,
                 "same_bits": all(map(same_bits, outputs[name], outputs["stock"] * 2)),
             }
-            for name, step in steps.items()
+            for name, turns in timing.in_turns(steps, self.rounds).items()
         }
         return {
             "kind": "step",

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -77,6 +78,23 @@ def wall_time(thunk: Thunk) -> float:
     thunk()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+class Turns(NamedTuple):
+    ms: float
+    peak_bytes: int
+
+
+def in_turns(thunks: dict[str, Thunk], rounds: int) -> dict[str, Turns]:
+    """Each one's median time on the wall clock, and its peak of memory beyond what stays."""
+    times: dict[str, list[float]] = {name: [] for name in thunks}
+    peaks = {}
+    for _ in range(rounds):
+        for name, thunk in thunks.items():
+            torch.cuda.reset_peak_memory_stats()
+            times[name].append(wall_time(thunk))
+            peaks[name] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return {name: Turns(1e3 * statistics.median(times[name]), peaks[name]) for name in thunks}
 
 
 def first_extras(thunks: dict[str, Thunk], names: Sequence[str]) -> dict[str, float]:
