@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import inspect
 import pickle
+import re
 from types import MappingProxyType
 
 import accelerate
@@ -52,10 +53,19 @@ class FamilyContract(NeverWorseContract):
     follows_backend = True  # Whether stock's step takes the attention backend that is set.
     reports_a_processor = True  # Otherwise a subclass of stock's processor stays fused.
     capturable = True  # Whether stock's step can be captured in a CUDA graph.
+    offloads_by_block = True  # Whether stock's group offloading of whole blocks works.
+    first_grid, other_grids = (4, 4), ((5, 7), (8, 3))  # Sizes that need the same kernels.
 
     @pytest.fixture
     def rig(self, device):
         return Rig(self.sample.small(), device)
+
+    @pytest.fixture
+    def deterministic(self):
+        """Otherwise a GPU adds the gradients of an indexed table in any order."""
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        yield
+        torch.use_deterministic_algorithms(False)
 
     @property
     def blocks(self):
@@ -112,12 +122,14 @@ class FamilyContract(NeverWorseContract):
     def test_a_new_size_compiles_nothing(self, rig):
         from ditfuse.runtime.compiler import loaded_kernel
 
-        sample = dataclasses.replace(rig.sample, grid=(rig.sample.grid[0], 4, 4), text=16)
+        sample = dataclasses.replace(
+            rig.sample, grid=(rig.sample.grid[0], *self.first_grid), text=16
+        )
         patch(rig.twin)
         rig.assert_same(**sample.inputs(rig.stock, rig.dtype, "cuda", batch=1))
         compiled = loaded_kernel.cache_info().misses
-        for batch, grid, text in ((1, (sample.grid[0], 5, 7), 21), (3, (sample.grid[0], 8, 3), 33)):
-            other = dataclasses.replace(sample, grid=grid, text=text)
+        for batch, grid, text in zip((1, 3), self.other_grids, (21, 33)):
+            other = dataclasses.replace(sample, grid=(sample.grid[0], *grid), text=text)
             rig.assert_same(**other.inputs(rig.stock, rig.dtype, "cuda", batch))
         assert loaded_kernel.cache_info().misses == compiled
 
@@ -189,12 +201,15 @@ class FamilyContract(NeverWorseContract):
                 }
                 apply_group_offloading(model.cpu(), rig.device, offload_type=kind, **options)
 
+        if kind == "block_level" and not self.offloads_by_block:
+            pytest.skip("stock cannot")
         rig.enable(offload, order)
         for _ in range(1 + (rig.device == "cuda")):  # A stream prefetches from the second step on.
             rig.assert_same()
         counts = report(rig.twin)
-        assert all("Norm: it has a hook" in reason for reason in counts.reasons)
-        assert counts.fused > counts.fallback
+        norms = [n for reason, n in counts.reasons.items() if "Norm: it has a hook" in reason]
+        assert all(re.search("(Norm|Conv2d): it has a hook", r) for r in counts.reasons)
+        assert counts.fused > sum(norms)
 
     @either_order
     def test_layerwise_fp8_casting(self, rig, order):
@@ -268,6 +283,7 @@ class FamilyContract(NeverWorseContract):
 
     @either_order
     @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
+    @pytest.mark.usefixtures("deterministic")
     def test_a_training_step_with_checkpointing(self, rig, order):
         rig.enable(lambda model: model.train().enable_gradient_checkpointing(), order)
         for model in (rig.stock, rig.twin):

@@ -11,6 +11,7 @@ class TestSDXL(FamilyContract):
     cacheable = False
     left_by_fusing = ("Attention: its processor is a FusedAttnProcessor2_0",)
     left_by_casting = ("Conv2d",)
+    first_grid, other_grids = (16, 16), ((24, 16), (16, 32))  # As real pictures, in eights.
     without_a_gpu = ESSENTIALS
 
     @pytest.fixture(autouse=True)

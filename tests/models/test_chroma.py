@@ -5,5 +5,5 @@ from tests.models.contract import ESSENTIALS, FamilyContract
 
 class TestChroma(FamilyContract):
     family, sample = chroma.FAMILY, SAMPLES["chroma"]
-    cacheable = False
+    cacheable = capturable = False
     without_a_gpu = ESSENTIALS

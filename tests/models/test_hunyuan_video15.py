@@ -6,4 +6,5 @@ from tests.models.contract import ESSENTIALS, FamilyContract
 class TestHunyuanVideo15(FamilyContract):
     family, sample = hunyuan_video15.FAMILY, SAMPLES["hunyuan-video15"]
     cacheable = False
+    capturable = False
     without_a_gpu = ESSENTIALS

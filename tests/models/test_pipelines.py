@@ -26,5 +26,5 @@ def test_a_whole_picture_has_stocks_bytes(name, device):
         found = side_by_side(pipeline, lambda label: picture(), [])
     assert found.identical and found.report.unpatched == {}
     known = [status for status in found.report.parts.values() if "skipped" not in status]
-    assert len(known) >= 3 and not any("0 fused calls, 0 fallbacks" in own for own in known)
+    assert len(known) >= 3 and not any(", 0 fused calls, 0 fallbacks" in own for own in known)
     assert [r for r in found.report.reasons if "set to 'torch'" not in r] == []

@@ -15,6 +15,7 @@ class TestQwenImage21(FamilyContract):
     without_a_gpu = (*ESSENTIALS, "editing")
     variants = ({}, {"causal_condition": False})
     capturable = False
+    other_grids = ((6, 10), (12, 3))  # Its prompt has a slot for every four tokens.
 
     def test_editing_with_the_kv_cache(self, device):
         rig = Rig(dataclasses.replace(self.sample.small(), grid=(2, 4, 2)), device)

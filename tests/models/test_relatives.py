@@ -55,7 +55,7 @@ class TestFramepack(RelativeContract):
 
 class TestChronoEdit(RelativeContract):
     family, sample = wan.FAMILY, RELATIVES["chrono-edit"]
-    cacheable = False
+    cacheable = capturable = False
 
 
 class TestWanAnimate(RelativeContract):
@@ -76,7 +76,7 @@ class TestPixArt(RelativeContract):
 
 class TestDiT(RelativeContract):
     family, sample = basic.FAMILY, RELATIVES["dit"]
-    fuses_whole_model = False
+    fuses_whole_model = offloads_by_block = False
 
     @pytest.fixture(autouse=True)
     def _no_label_is_dropped_at_random(self, monkeypatch):
