@@ -207,10 +207,11 @@ def _replay_table(cases: dict[str, Any]) -> str:
     rows, others = [], ("stock", "compile", "reduce-overhead", "ditfuse", "graphs")
     for name, case in cases.items():
         times = [_timed(case["contenders"].get(key), "ms") for key in others]
-        device = case["contenders"]["graphs"].get("device_ms")
-        rows.append([name, *times, f"{device:.1f}" if device else "", case["graph_bytes"] >> 20])
+        ours = case["contenders"]["graphs"]
+        times += [f"{ours[key]:.1f}" if key in ours else "" for key in ("queued_ms", "device_ms")]
+        rows.append([name.removesuffix(", replayed"), *times, case["graph_bytes"] >> 20])
     header = ["Work", "Stock", "compile", "reduce-overhead", "ditfuse", "With graphs"]
-    return _table([*header, "Its device time", "Graphs' MiB"], rows)
+    return _table([*header, "In a row", "Device time", "Graphs' MiB"], rows)
 
 
 def _backend_table(cases: dict[str, Any]) -> str:
@@ -220,8 +221,9 @@ def _backend_table(cases: dict[str, Any]) -> str:
         times = [_timed(own, "ms") for own in (stock, compiled, ours)]
         glue = f"{ours['glue_ms'] / stock['glue_ms']:.2f}" if "glue_ms" in ours else ""
         firsts = [f"{case['first_s'][key]:.0f}" for key in ("compile", "ditfuse")]
-        rows.append([name, *times, glue, *firsts, sum(case["fallbacks"].values())])
-    header = ["Model", "Stock", "compile", "ditfuse", "Glue ÷ stock's"]
+        ratio = f"{ours['ms'] / compiled['ms']:.2f}"
+        rows.append([name, *times, ratio, glue, *firsts, sum(case["fallbacks"].values())])
+    header = ["Model", "Stock", "compile", "ditfuse", "Time ÷ compile's", "Glue ÷ stock's"]
     return _table([*header, "compile's first step, s", "Ours, s", "Fallbacks"], rows)
 
 

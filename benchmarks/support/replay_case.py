@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from benchmarks.support import timing
 from benchmarks.support.part_case import PartCase, sharing_weights
 from benchmarks.support.step_case import profile
 from ditfuse.patching.patcher import patch, report
 
 _CALLS_BEFORE_REPLAYS = 3
+_IN_A_ROW = 6
 
 
 def _reserved() -> int:
@@ -31,11 +33,17 @@ class ReplayCase(PartCase):
                 self.call(model)
         graph_bytes, counts = _reserved() - before, report(models["graphs"])
         found = {"kind": "replay", "graph_bytes": graph_bytes, "unreplayed": counts.unreplayed}
-        return super().measure(models) | found
+        found = super().measure(models) | found
+        queued = timing.in_turns({"": self._in_a_row(models["graphs"])}, rounds=1)[""]
+        found["contenders"]["graphs"]["queued_ms"] = queued.ms / _IN_A_ROW
+        return found
+
+    def _in_a_row(self, model: Any) -> timing.Thunk:
+        """As in a pipeline, where the host prepares a step while the GPU runs the last."""
+        return lambda: [self.call(model) for _ in range(_IN_A_ROW)]
 
     def profiles(self) -> dict[str, dict[str, float]]:
-        call = self.calls(self.contenders(compiled=False))["graphs"]
-        for _ in range(_CALLS_BEFORE_REPLAYS):
-            call()
-        times = (value for key, value in profile(call).items() if key.endswith("_ms"))
-        return {"graphs": {"device_ms": sum(times)}}
+        calls = self._in_a_row(self.contenders(compiled=False)["graphs"])
+        calls()
+        times = (value for key, value in profile(calls).items() if key.endswith("_ms"))
+        return {"graphs": {"device_ms": sum(times) / _IN_A_ROW}}

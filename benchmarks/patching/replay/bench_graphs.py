@@ -9,7 +9,6 @@ _MODELS = {
     "FLUX.2 klein 4B, 512²": dataclasses.replace(SAMPLES["flux2"], grid=(1, 32, 32)),
     "SD3.5 large, 1024²": SAMPLES["sd3"],
     "Qwen-Image, 1024²": SAMPLES["qwen-image"],
-    "Z-Image, 1024²": SAMPLES["z-image"],
 }
 CASES = [
     ReplayCase(f"{name}, replayed", *stepping(sample), compile_blocks, HOST_BOUND_ROUNDS)
