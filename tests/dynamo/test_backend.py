@@ -9,6 +9,7 @@ import tomllib
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ditfuse
 from ditfuse import dynamo
@@ -146,6 +147,37 @@ def test_a_failure_of_ours_costs_only_speed(stage, make, monkeypatch):
     x = make(4, 64)
     with pytest.warns(RuntimeWarning, match=rf"{stage} \(ZeroDivisionError"):
         assert_same_bits(compiled(normed)(x), normed(x))
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [lambda: sdpa_kernel(SDPBackend.MATH), lambda: torch.backends.cudnn.flags(enabled=False)],
+    ids=["attention", "cuDNN"],
+)
+def test_other_settings_than_it_was_compiled_with(make, changed):
+    def function(x):
+        y = F.scaled_dot_product_attention(x, x, x).permute(0, 3, 1, 2)
+        return F.conv2d(y, x.new_ones(8, 64, 1, 1))
+
+    run, x = compiled(function), make(2, 4, 16, 64)
+    assert_compiled_alike(run, function, x)
+    with changed(), checked() as counts:
+        assert_same_bits(run(x), function(x))
+    assert ["other settings" in reason for reason in eager_graphs(counts)] == [True]
+    assert_compiled_alike(run, function, x)
+
+
+@pytest.mark.usefixtures("inductor")
+def test_a_layout_that_tracing_did_not_foresee_costs_only_speed(make, monkeypatch):
+    run, x = compiled(normed), make(4, 64)
+    assert_compiled_alike(run, normed, x)
+    for name, right in opaque._runners.items():
+        if "softmax" in name:
+            monkeypatch.setitem(
+                opaque._runners, name, lambda *a, f=right: [y.mT.contiguous().mT for y in f(*a)]
+            )
+    with checked(), pytest.warns(RuntimeWarning, match="compiled form fails"):
+        assert_same_bits(run(x), normed(x))
 
 
 def test_a_graph_that_needs_gradients_runs_eagerly(make, calls):

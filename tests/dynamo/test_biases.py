@@ -23,16 +23,29 @@ def test_the_two_parts_add_up_to_the_convolution(apart, monkeypatch):
     assert rest.data_ptr() != bias.data_ptr()
 
 
-@pytest.mark.usefixtures("inductor")
-def test_a_bias_joins_pointwise_work_and_otherwise_stays_in_its_call(device, calls):
-    def function(tokens, weight, bias):
-        x = F.conv2d(tokens.permute(0, 3, 1, 2), weight, bias, padding=1)
-        up, gate = F.conv2d(x, weight[:, :1], bias, padding=1, groups=16).chunk(2, 1)
-        return up * gate.relu()
+def two_convolutions(tokens, weight, bias):
+    x = F.conv2d(tokens.permute(0, 3, 1, 2), weight, bias, padding=1)
+    up, gate = F.conv2d(x, weight[:, :1], bias, padding=1, groups=16).chunk(2, 1)
+    return up * gate.relu()
 
-    make, run = maker(device, torch.bfloat16), compiled(function, dynamic=True)
+
+@pytest.mark.usefixtures("inductor")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_bias_joins_pointwise_work_and_otherwise_stays_in_its_call(device, calls, dynamic):
+    make, run = maker(device, torch.bfloat16), compiled(two_convolutions, dynamic=dynamic)
     weights = [torch.nn.Parameter(x) for x in (make(16, 16, 3, 3), make(16))]
-    for height, cudnn in ((5, True), (9, True), (9, False)):
-        with torch.backends.cudnn.flags(enabled=cudnn):
-            assert_compiled_alike(run, function, make(2, height, 7, 16), *weights)
-    assert calls["eager biases"] == calls["eager convolution"] == calls["aten add.Tensor"] == 1
+    for height in (5, 9)[: 1 + dynamic]:
+        assert_compiled_alike(run, two_convolutions, make(2, height, 7, 16), *weights)
+    assert (calls["eager biases"], calls["eager convolution"]) == ((1, 1) if dynamic else (0, 2))
+    assert calls["aten add.Tensor"] == (dynamic or device == "cuda")
+
+
+@pytest.mark.usefixtures("inductor")
+def test_with_fixed_sizes_the_bias_is_read_where_it_lies(device, calls, monkeypatch):
+    def function(x, weight, bias):
+        return 2 * F.conv2d(x, weight, bias)
+
+    monkeypatch.setattr(biases, "_adds_afterwards", lambda *call: True)
+    given = [torch.randint(-4, 5, shape).float() for shape in ((2, 3, 4, 4), (5, 3, 1, 1), (5,))]
+    assert_compiled_alike(compiled(function), function, *(x.to(device) for x in given))
+    assert calls["eager convolution"] == calls["aten add.Tensor"] == 1 and not calls["eager biases"]

@@ -133,4 +133,5 @@ WIDENED = {
 def test_a_norm_writes_fp32_only_where_inductor_cannot_widen_it(pattern, operands, calls):
     function, casts = WIDENED[pattern]
     assert_compiled_alike(compiled(function), function, operands[0])
-    assert ours(calls) == {"modulate": 1} and calls["eager _to_copy"] == casts
+    assert ours(calls) == {"modulate": 1}
+    assert calls["eager _to_copy"] + calls["aten _to_copy"] == casts

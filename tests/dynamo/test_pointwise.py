@@ -61,6 +61,16 @@ def test_an_activation_between_two_casts_is_one_op_with_its_product(device, call
     assert (calls["swiglu"], calls["eager _to_copy"], calls["eager mul"]) == (2, 2, 0)
 
 
+@pytest.mark.usefixtures("inductor")
+def test_negation_and_relu_are_fused_with_eagers_signs_of_zero(device, calls):
+    def function(x):
+        return -x.mT, x.mT.relu()
+
+    x = pointwise.values_for(pointwise.Operand(0, torch.bfloat16, torch.device(device), True))
+    assert_compiled_alike(compiled(function), function, x.view(-1, 64))
+    assert calls["aten mul.Tensor"] == 1 and not any("eager" in name for name in calls)
+
+
 def test_a_division_by_one_is_dropped_unless_it_makes_floats(device, calls):
     def function(x):
         return x / 1.0, x.long() / 1, x / 2

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch._dynamo.exc import RestartAnalysis
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.dynamo import check, diagnosis
+from ditfuse.dynamo import check, diagnosis, settings
 from ditfuse.dynamo.lowering import Lowered, lowered
 from ditfuse.dynamo.nodes import copied, value
 from ditfuse.patching.steps import device_obstacle
@@ -58,7 +58,8 @@ class Graph:
         self.lowered: Lowered | None = None
         self.reason: str | None = None
         """Why it runs eagerly."""
-        self.proven = False
+        self._read_settings = settings.reader(eager.graph)
+        self._proven_for: list[object] | None = None
 
     def give_up(self, reason: str) -> None:
         self.lowered, self.reason = None, reason
@@ -68,8 +69,10 @@ class Graph:
         compiled = self.lowered
         if compiled is None:
             return self._eagerly(inputs, self.reason)
-        if self.proven or current_backend.get() == "triton":
+        if current_backend.get() == "triton":
             return compiled.run(*inputs)
+        if self._proven_for is not None:
+            return self._later_call(compiled, inputs)
         if any(map(is_capturing, self.devices)):
             return self._eagerly(inputs, "it cannot be checked while a CUDA graph is captured")
         return self._first_call(compiled, inputs)
@@ -77,6 +80,19 @@ class Graph:
     def _eagerly(self, inputs: Sequence[Any], reason: str | None) -> Any:
         note_fallback(f"A graph runs eagerly: {reason}")
         return self.eager.forward(*inputs)
+
+    def _after_failure(self, inputs: Sequence[Any], error: Exception) -> Any:
+        results = self._eagerly(inputs, "its compiled form fails")  # Bad input raises here.
+        self.give_up(f"its compiled form fails ({_summary(error)})")
+        return results
+
+    def _later_call(self, compiled: Lowered, inputs: Sequence[Any]) -> Any:
+        if self._read_settings() != self._proven_for:
+            return self._eagerly(inputs, "cuDNN or attention has other settings now")
+        try:
+            return compiled.run(*inputs)
+        except AssertionError as error:  # At a new size, PyTorch may pick another layout.
+            return self._after_failure(inputs, error)
 
     def _first_call(self, compiled: Lowered, inputs: Sequence[Any]) -> Any:
         """The compiled graph runs on the side. The caller gets the eager one's results."""
@@ -86,14 +102,12 @@ class Graph:
         except torch.OutOfMemoryError:
             return self._eagerly(inputs, NO_MEMORY)
         except Exception as error:
-            results = self._eagerly(inputs, "its compiled form fails")  # Bad input raises here.
-            self.give_up(f"its compiled form fails ({_summary(error)})")
-            return results
+            return self._after_failure(inputs, error)
         before = check.copies(inputs, compiled.written)
         with counting_apart() as eager_counts:
             results = self.eager.forward(*inputs)
         if check.agree(found, check.outcome(results, inputs, compiled.written, self.devices)):
-            self.proven = True
+            self._proven_for = self._read_settings()
             note_all(counts)
             return results
         del found

@@ -4,7 +4,6 @@ Which products PyTorch fuses into its sums depends on its build, so each form is
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +12,10 @@ from torch._inductor.inductor_prims import fma
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ditfuse.dynamo import nodes, pointwise
-from ditfuse.dynamo.nodes import aten, is_call, value
+from ditfuse.dynamo.nodes import Caller, aten, is_call, value
 from ditfuse.runtime.selfcheck import same_bits
 
 MUL = aten.mul.Tensor
-Caller = Callable[..., Any]
-"""Calls an operator: on tensors, or by adding a node."""
 
 # The ways to round p·q + r·s.
 _SUMS: tuple[Caller, ...] = (
@@ -34,7 +31,7 @@ def _product(call: Caller, pairs: Any, table: Any, real: Caller, imaginary: Call
     dtype = torch.promote_types(value(pairs).dtype, value(table).dtype)
     wide = [call(aten._to_copy.default, x, dtype=dtype) for x in (pairs, table)]
     a, b, c, s = (call(aten.select.int, x, -1, part) for x in wide for part in (0, 1))
-    parts = [real(call, a, c, call(aten.neg.default, b), s), imaginary(call, a, s, b, c)]
+    parts = [real(call, a, c, call(MUL, b, -1), s), imaginary(call, a, s, b, c)]
     return call(aten.stack.default, parts, -1)
 
 
@@ -43,7 +40,7 @@ def _eagers_sums(device: torch.device, *dtypes: torch.dtype) -> tuple[Caller, ..
     """The sums that give eager's real and imaginary part, for these real dtypes. Else fewer."""
 
     def forms(pairs: Any, table: Any) -> list[Any]:
-        return [_product(lambda op, *a, **k: op(*a, **k), pairs, table, s, s) for s in _SUMS]
+        return [_product(nodes.call_now, pairs, table, s, s) for s in _SUMS]
 
     with pointwise.outside_the_trace():
         pairs, table = (

@@ -10,7 +10,16 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.dynamo import activations, biases, complex_products, direct, norms, opaque, pointwise
+from ditfuse.dynamo import (
+    activations,
+    biases,
+    complex_products,
+    direct,
+    norms,
+    opaque,
+    pointwise,
+    respelling,
+)
 from ditfuse.dynamo.nodes import value
 from ditfuse.dynamo.operators import Role, role
 from ditfuse.dynamo.whole import keep_whole
@@ -25,6 +34,7 @@ class Lowered(NamedTuple):
 def rewrite(graph: fx.Graph, device: torch.device) -> None:
     """Edits a graph of ATen operators that writes to nothing."""
     pointwise.drop_divisions_by_one(graph)
+    respelling.respell(graph)
     complex_products.write_out(graph)
     norms.fuse(graph)
     biases.take_out(graph)

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch.fx.node import map_arg
 from ditfuse.runtime.call import KERNEL_DTYPES
 
 aten = torch.ops.aten
+Caller = Callable[..., Any]
+"""Calls an operator: on tensors, or by adding a node."""
 
 
 def copied(graph: fx.GraphModule) -> fx.GraphModule:
@@ -86,6 +88,10 @@ def results_of(target: Any, arguments: Sequence[Any], **keywords: Any) -> Any:
     values = map_arg(tuple(arguments), value)
     with detect_fake_mode(values):  # type: ignore[union-attr]
         return target(*values, **keywords)
+
+
+def call_now(target: Any, *arguments: Any, **keywords: Any) -> Any:
+    return target(*arguments, **keywords)
 
 
 def call_before(at: fx.Node, target: Any, *arguments: Any, **keywords: Any) -> fx.Node:

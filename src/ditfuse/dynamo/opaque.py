@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ditfuse.dynamo import nodes
 from ditfuse.dynamo.nodes import aten, value
+from ditfuse.runtime.guards import picker
 
 Runner = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
 
@@ -17,7 +18,10 @@ _runners: dict[str, Runner] = {}
 """Each hidden call by its description, which is all that the compilers' caches know of it."""
 
 # These reach the same kernels, but read their arguments in half the time.
-_QUICKER = {aten.mm.default: torch.mm, aten.addmm.default: torch.addmm, aten.bmm.default: torch.bmm}
+_QUICKER = {
+    getattr(aten, name).default: getattr(torch, name)
+    for name in ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product_cudnn_attention")
+}
 
 
 def run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
@@ -44,6 +48,11 @@ def _varies(item: Any) -> bool:
     return type(item) is _Slot or (type(item) is tuple and any(map(_varies, item)))
 
 
+def _is_flat(item: Any) -> bool:
+    """Whether it is a tensor or a constant."""
+    return not item.is_size if type(item) is _Slot else not _varies(item)
+
+
 def _filled(item: Any, operands: Sequence[Sequence[Any]]) -> Any:
     if type(item) is _Slot:
         return operands[item.is_size][item.place]
@@ -55,14 +64,20 @@ def _runner(
 ) -> Runner:
     """`picks` are the results that are read, of a function that has several."""
     function = _QUICKER.get(function, function)
-    variables = [(place, item) for place, item in enumerate(args) if _varies(item)]
+    if any(map(_varies, kwargs.values())) or not all(map(_is_flat, args)):
 
-    def runner(*operands: Sequence[Any]) -> list[Tensor]:
-        given = list(args)
-        for place, item in variables:
-            given[place] = _filled(item, operands)
-        result = function(*given, **{k: _filled(v, operands) for k, v in kwargs.items()})
-        return [result] if picks is None else [result[pick] for pick in picks]
+        def call(*operands: Sequence[Any]) -> Any:
+            keywords = {name: _filled(item, operands) for name, item in kwargs.items()}
+            return function(*_filled(args, operands), **keywords)
+    else:  # The usual case is written for speed.
+        pick = picker([len(args) + a.place if _varies(a) else i for i, a in enumerate(args)])
+
+        def call(*operands: Sequence[Any]) -> Any:
+            return function(*pick((*args, *operands[0])), **kwargs)
+
+    def runner(tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        result = call(tensors, sizes)
+        return [result] if picks is None else [result[place] for place in picks]
 
     return runner
 
