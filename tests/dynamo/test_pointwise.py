@@ -68,7 +68,16 @@ def test_negation_and_relu_are_fused_with_eagers_signs_of_zero(device, calls):
 
     x = pointwise.values_for(pointwise.Operand(0, torch.bfloat16, torch.device(device), True))
     assert_compiled_alike(compiled(function), function, x.view(-1, 64))
-    assert calls["aten mul.Tensor"] == 1 and not any("eager" in name for name in calls)
+    assert calls["aten mul.Tensor"] == calls["aten where.self"] == 1
+    assert not any("eager" in name for name in calls)
+
+
+@pytest.mark.usefixtures("inductor")
+def test_a_cat_with_an_empty_tensor_has_eagers_strides(device):
+    def function(x):
+        return 2 * torch.cat([x.mT, x.new_zeros(2, 0, 16)], 1).view(-1, 16)
+
+    assert_compiled_alike(compiled(function), function, maker(device, torch.bfloat16)(2, 16, 12))
 
 
 def test_a_division_by_one_is_dropped_unless_it_makes_floats(device, calls):

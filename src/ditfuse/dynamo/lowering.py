@@ -34,10 +34,10 @@ class Lowered(NamedTuple):
 def rewrite(graph: fx.Graph, device: torch.device) -> None:
     """Edits a graph of ATen operators that writes to nothing."""
     pointwise.drop_divisions_by_one(graph)
-    respelling.respell(graph)
     complex_products.write_out(graph)
     norms.fuse(graph)
     biases.take_out(graph)
+    respelling.respell(graph)
     roles = {node: role(node, device) for node in graph.nodes}
     inexact = pointwise.inexact([node for node in roles if roles[node] is Role.POINTWISE])
     activations.fuse(graph, inexact)

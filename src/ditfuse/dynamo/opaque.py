@@ -20,7 +20,7 @@ _runners: dict[str, Runner] = {}
 # These reach the same kernels, but read their arguments in half the time.
 _QUICKER = {
     getattr(aten, name).default: getattr(torch, name)
-    for name in ("mm", "addmm", "bmm", "convolution", "_scaled_dot_product_cudnn_attention")
+    for name in ("mm", "addmm", "bmm", "convolution")
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.dynamo.nodes import aten, is_cast, value
@@ -30,6 +31,12 @@ class Role(enum.Enum):
     """It keeps PyTorch's own kernel."""
 
 
+def _joins_nothing(node: fx.Node) -> bool:
+    """Inductor turns a `cat` of one tensor into a copy, with other strides than eager's."""
+    parts: Any = node.args[0] if node.target is aten.cat.default else ()
+    return sum(not statically_known_true(value(x).numel() == 0) for x in parts) == 1
+
+
 def role(node: fx.Node, device: torch.device) -> Role:
     """`device` is the one that the graph is compiled for."""
     op: Any = node.target
@@ -44,7 +51,7 @@ def role(node: fx.Node, device: torch.device) -> Role:
     if node.meta.get("unbacked_bindings") or op.overloadpacket is aten._unsafe_view:
         return Role.LEFT  # The first defines a size, and the second is a view in all but name.
     if op.overloadpacket in _MOVES and ordinary:
-        return Role.LEFT
+        return Role.EAGER if _joins_nothing(node) else Role.LEFT
     if not ((torch.Tag.pointwise in op.tags or is_cast(node)) and ordinary and len(results) == 1):
         return Role.EAGER
     floats = [x.dtype for x in tensors if x.is_floating_point()]

@@ -11,29 +11,35 @@ from ditfuse.dynamo import nodes, pointwise
 from ditfuse.dynamo.nodes import Caller, aten, value
 from ditfuse.runtime.selfcheck import same_bits
 
-
-def _relu(call: Caller, x: Any) -> Any:
-    return call(aten.where.self, call(aten.le.Scalar, x, 0), call(aten.zeros_like.default, x), x)
+Spelling = Callable[[Caller, Any], Any]
 
 
-_SPELLINGS: dict[Any, Callable[[Caller, Any], Any]] = {
-    aten.neg.default: lambda call, x: call(aten.mul.Tensor, x, -1),
-    aten.relu.default: _relu,
+def _zero_where(comparison: Any, call: Caller, x: Any) -> Any:
+    return call(aten.where.self, call(comparison, x, 0), call(aten.zeros_like.default, x), x)
+
+
+_SPELLINGS: dict[Any, list[Spelling]] = {
+    aten.neg.default: [lambda call, x: call(aten.mul.Tensor, x, -1)],
+    # What ReLU makes of -0.0 depends on the release and the device.
+    aten.relu.default: [
+        functools.partial(_zero_where, c) for c in (aten.le.Scalar, aten.lt.Scalar)
+    ],
 }
 
 
 @functools.cache
-def _means_the_same(op: Any, dtype: torch.dtype, device: torch.device) -> bool:
+def _eagers_spelling(op: Any, dtype: torch.dtype, device: torch.device) -> Spelling | None:
     with pointwise.outside_the_trace():
         x = pointwise.values_for(pointwise.Operand(0, dtype, device, True))
-        return same_bits(_SPELLINGS[op](nodes.call_now, x), op(x))
+        exact = (own for own in _SPELLINGS[op] if same_bits(own(nodes.call_now, x), op(x)))
+        return next(exact, None)
 
 
 def respell(graph: fx.Graph) -> None:
-    for op, spelling in _SPELLINGS.items():
+    for op in _SPELLINGS:
         for node in graph.find_nodes(op="call_function", target=op):
             y = value(node)
             suits = nodes.is_kernel_operand(node) and pointwise.has_inductor(y.device)
-            if suits and _means_the_same(op, y.dtype, y.device):
+            if suits and (spelling := _eagers_spelling(op, y.dtype, y.device)):
                 call = functools.partial(nodes.call_before, node)
                 nodes.substitute(node, spelling(call, *node.args))
