@@ -14,3 +14,4 @@ CASES = [
     ReplayCase(f"{name}, replayed", *stepping(sample), compile_blocks, HOST_BOUND_ROUNDS)
     for name, sample in _MODELS.items()
 ]
+CASES.append(ReplayCase("SDXL, 1024², replayed", *stepping(SAMPLES["sdxl"])))
