@@ -67,8 +67,6 @@ def draw(random, model, inputs):
     batched = [
         key for key, x in inputs.items() if isinstance(x, (torch.Tensor, list)) and len(x) == 2
     ]
-    if "timestep_indices" in inputs:  # An index past the end of that table would ruin a GPU.
-        batched = [key for key in batched if key != "timestep"]
     return random.choice(
         [
             functools.partial(one_sample, random.choice(batched)),

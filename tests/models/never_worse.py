@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 from ditfuse.patching.patcher import patch, report
 from ditfuse.runtime.choice import backend
@@ -38,6 +39,8 @@ def accepts(rig, changes):
     model, inputs = mutations.mutated(rig.stock, rig.inputs, changes)
     # The fast attention kernels do not check that k and v are equally long.
     with contextlib.suppress(Exception), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        if "timestep_indices" in inputs:  # An index past a table's end would ruin the GPU.
+            model, inputs = model.cpu(), tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs)
         return bool(model(**inputs))
     return False
 
