@@ -7,6 +7,7 @@ from tests.dynamo.rig import assert_compiled_alike, compiled, ours
 from tests.support.tensors import maker
 
 pytestmark = pytest.mark.usefixtures("inductor")
+HIDDEN = "eager complex_products"
 
 
 def rotated(x, table):
@@ -24,7 +25,16 @@ def test_a_rotation_is_fused_in_real_numbers_with_eagers_bits(table, device, cal
     run = compiled(rotated, dynamic=True)
     for tokens in (5, 9):
         assert_compiled_alike(run, rotated, *operands(device, tokens, table))
-    assert "eager mul" not in calls and calls["aten stack"] == 1 and ours(calls) == {"modulate": 1}
+    assert HIDDEN not in calls and calls["aten stack"] == 1 and ours(calls) == {"modulate": 1}
+
+
+def test_transposed_heads_are_fused_too(device, calls):
+    def transposed(x, table):
+        numbers = torch.view_as_complex(x.transpose(1, 2).float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(numbers * table).flatten(-2)
+
+    assert_compiled_alike(compiled(transposed), transposed, *operands(device, 5))
+    assert HIDDEN not in calls and calls["aten stack"] == 1
 
 
 def test_it_stays_pytorchs_if_no_form_has_its_bits(device, calls, monkeypatch):
@@ -34,4 +44,4 @@ def test_it_stays_pytorchs_if_no_form_has_its_bits(device, calls, monkeypatch):
     monkeypatch.setattr(complex_products, "_SUMS", (wrong,))
     monkeypatch.setattr(complex_products, "_eagers_sums", complex_products._eagers_sums.__wrapped__)
     assert_compiled_alike(compiled(rotated), rotated, *operands(device, 5))
-    assert calls["eager mul"] == 1 and "aten stack" not in calls
+    assert calls[HIDDEN] == 1 and "aten stack" not in calls

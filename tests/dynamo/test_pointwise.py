@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.exc import InductorError
 
 from ditfuse.dynamo import pointwise
 from tests.dynamo.rig import assert_compiled_alike, compiled, ours
@@ -103,3 +104,18 @@ def test_every_common_operation_has_eagers_bits_one_way_or_the_other(dtype):
 
     x = pointwise.values_for(pointwise.Operand(7, dtype, torch.device("cuda"), True))
     assert_compiled_alike(compiled(function), function, x, x.flip(0))
+
+
+@pytest.mark.usefixtures("inductor")
+def test_a_graph_is_compiled_although_the_search_for_tilings_fails(device, monkeypatch):
+    real, refused = torch._inductor.compile, []
+
+    def compile_unless_it_searches(graph, inputs, options):
+        if options.get("triton.coalesce_tiling_analysis", True):
+            refused.append(graph)
+            raise InductorError(AssertionError(), None)
+        return real(graph, inputs, options)
+
+    monkeypatch.setattr(torch._inductor, "compile", compile_unless_it_searches)
+    assert_compiled_alike(compiled(lambda x: x * x), torch.square, maker(device, torch.float32)(8))
+    assert refused

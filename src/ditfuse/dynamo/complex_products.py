@@ -11,7 +11,7 @@ from torch import fx
 from torch._inductor.inductor_prims import fma
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ditfuse.dynamo import nodes, pointwise
+from ditfuse.dynamo import nodes, opaque, pointwise
 from ditfuse.dynamo.nodes import Caller, aten, is_call, value
 from ditfuse.runtime.selfcheck import same_bits
 
@@ -71,6 +71,14 @@ def _operands(result: fx.Node) -> tuple[Any, Any] | None:
     return (numbers.args[0], table) if fits and pointwise.has_inductor(device) else None
 
 
+def _laid_out_like(call: Caller, product: fx.Node, pairs: fx.Node) -> Any:
+    """Eager's product has the layout of the pairs, such as that of transposed heads."""
+    if value(pairs).is_contiguous() or value(pairs).shape != value(product).shape:
+        return product
+    like = call(aten.empty_like.default, pairs, dtype=value(product).dtype)
+    return call(aten.copy.default, like, product)
+
+
 def write_out(graph: fx.Graph) -> None:
     for result in graph.find_nodes(op="call_function", target=aten.view_as_real.default):
         if operands := _operands(result):
@@ -78,4 +86,19 @@ def write_out(graph: fx.Graph) -> None:
             sums = _eagers_sums(value(result).device, *dtypes) if torch.half not in dtypes else ()
             if len(sums) == 2:
                 call = functools.partial(nodes.call_before, result)
-                nodes.substitute(result, _product(call, *operands, *sums))
+                product = _product(call, *operands, *sums)
+                nodes.substitute(result, _laid_out_like(call, product, operands[0]))
+    _hide_the_rest(graph)
+
+
+def times_as_complex(pairs: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(pairs) * table
+
+
+def _hide_the_rest(graph: fx.Graph) -> None:
+    """Inductor's `view_as_complex` is contiguous, and in torch 2.11 it cannot undo that."""
+    for product in graph.find_nodes(op="call_function", target=MUL):
+        numbers: Any = product.args[0]
+        if is_call(numbers, aten.view_as_complex.default):
+            opaque.hide(product, times_as_complex, (numbers.args[0], product.args[1]))
+            nodes.erase_unused(numbers)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor.exc import InductorError
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ditfuse.dynamo import nodes
@@ -45,8 +46,15 @@ def has_inductor(device: torch.device) -> bool:
 def by_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """A context of its own keeps it from the records of the tracer that has called us."""
     fake_mode = detect_fake_mode(inputs)
-    with tracing(TracingContext(fake_mode) if fake_mode else None):
-        return torch._inductor.compile(graph, list(inputs), OPTIONS)
+
+    def compiled(options: dict[str, bool]) -> Any:
+        with tracing(TracingContext(fake_mode) if fake_mode else None):
+            return torch._inductor.compile(graph, list(inputs), options)
+
+    try:
+        return compiled(OPTIONS)
+    except InductorError:  # In torch 2.11, the search for the best tiling fails on some `cat`s.
+        return compiled(OPTIONS | {"triton.coalesce_tiling_analysis": False})
 
 
 def drop_divisions_by_one(graph: fx.Graph) -> None:
