@@ -40,7 +40,7 @@ def accepts(rig, changes):
     # The fast attention kernels do not check that k and v are equally long.
     with contextlib.suppress(Exception), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         if "timestep_indices" in inputs:  # An index past a table's end would ruin the GPU.
-            model, inputs = model.cpu(), tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs)
+            copy.deepcopy(model).cpu()(**tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs))
         return bool(model(**inputs))
     return False
 
