@@ -50,7 +50,7 @@ class TestZImageControlNet(RelativeContract):
 
 class TestFramepack(RelativeContract):
     family, sample = hunyuan_video.FAMILY, RELATIVES["framepack"]
-    fuses_whole_model = False
+    capturable = fuses_whole_model = False
 
 
 class TestChronoEdit(RelativeContract):
