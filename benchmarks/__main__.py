@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.support import presentation
+from benchmarks.support import pages, presentation
 from benchmarks.support.op_case import OpCase
 from benchmarks.support.part_case import PartCase
 from benchmarks.support.record import Record, machine
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--first-calls", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.publish:
-        presentation.publish(given.publish, ROOT.parent, given.newest)
+        pages.publish(given.publish, ROOT.parent, given.newest)
         return
     cases = find_cases(given.paths, given.k)
     if not cases or not torch.cuda.is_available():

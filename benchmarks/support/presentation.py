@@ -1,7 +1,5 @@
-"""Tables and a chart from the results, and their places in the docs."""
+"""Tables and a chart from the results."""
 
-import json
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +8,12 @@ from typing import Any
 Results = dict[str, Any]
 _SPLIT = "{matmul_ms:.1f} + {attention_ms:.1f} + {glue_ms:.1f} ({launches})"
 _STEP_CONTENDERS = {"stock": "#9aa0a6", "compile": "#e8a33d", "ditfuse": "#2563c9"}
+_FIRSTS = {
+    "patch_s": "`patch`",
+    "first_cold_s": "Empty cache",
+    "first_warm_s": "Warm cache",
+    "first_compile_s": "compile",
+}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -128,12 +132,12 @@ def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
 
 
 def _first_table(cases: dict[str, Any]) -> str:
-    keys = "patch_s", "first_cold_s", "first_warm_s", "first_compile_s"
+    keys = [key for key in _FIRSTS if any(key in case for case in cases.values())]
     rows = [
         [name, *(f"{case[key]:.2f}" if key in case else "" for key in keys)]
         for name, case in cases.items()
     ]
-    return _table(["Work", "`patch`", "Empty cache", "Warm cache", "compile"], rows)
+    return _table(["Work", *(_FIRSTS[key] for key in keys)], rows)
 
 
 def _part_tables(parts: dict[str, Any]) -> dict[str, str]:
@@ -289,53 +293,3 @@ def chart(results: Results, path: Path) -> None:
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ditfuse"}):
         figure.savefig(path, metadata={"Date": None})
-
-
-def filled(text: str, sections: dict[str, str]) -> str:
-    """`text` with each `<!-- name -->` … `<!-- end -->` holding that section."""
-    return re.sub(
-        r"<!-- (\w+) -->\n.*?<!-- end -->",
-        lambda m: f"<!-- {m[1]} -->\n{sections[m[1]]}\n<!-- end -->",
-        text,
-        flags=re.DOTALL,
-    )
-
-
-# Each page, with the results that fill it, by the prefix of their sections' names.
-PAGES = {
-    "benchmarks.md": {"": "benchmarks.json"},
-    "benchmarks-newest.md": {"": "benchmarks-newest.json"},
-    "benchmarks-pipelines.md": {
-        "": "benchmarks-pipelines.json",
-        "newest_": "benchmarks-pipelines-newest.json",
-    },
-}
-_DENOISER_KINDS = ("step", "op", "idle")
-
-
-def page_text(page: Path) -> str:
-    """The page with the tables of its stored results."""
-    sections = {
-        prefix + name: text
-        for prefix, stored in PAGES[page.name].items()
-        for name, text in tables(json.loads((page.parent / stored).read_text())).items()
-    }
-    return filled(page.read_text(), sections)
-
-
-def publish(source: Path, repository: Path, newest: bool) -> None:
-    """Stores the denoisers' results and the pipelines' apart, so that each can be run alone."""
-    results, docs = json.loads(source.read_text()), repository / "docs"
-    for stem, denoisers in (("benchmarks", True), ("benchmarks-pipelines", False)):
-        cases = {
-            name: case
-            for name, case in results["cases"].items()
-            if (case["kind"] in _DENOISER_KINDS) == denoisers
-        }
-        if cases:
-            text = json.dumps(results | {"cases": cases}, indent=1, ensure_ascii=False)
-            (docs / f"{stem}{'-newest' * newest}.json").write_text(text + "\n")
-        if cases and not newest:
-            chart(results | {"cases": cases}, docs / f"{stem}.svg")
-    for page in PAGES:
-        (docs / page).write_text(page_text(docs / page))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.support.presentation import filled
+from benchmarks.support.pages import filled
 from ditfuse.patching.search import DENOISERS
 from ditfuse.samples.denoisers import SAMPLES
 

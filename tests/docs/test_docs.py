@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import ditfuse
-from benchmarks.support import presentation
+from benchmarks.support import pages
 from ditfuse.patching import search
 from tests.docs import tables
 from tests.models.ranks import run_on_two_ranks
@@ -76,11 +76,11 @@ def test_the_reference_names_every_public_name():
     assert [name for name in ditfuse.__all__ if not re.search(rf"{name}[(`]", text)] == []
 
 
-@pytest.mark.parametrize("name", presentation.PAGES)
+@pytest.mark.parametrize("name", pages.PAGES)
 def test_the_benchmark_tables_come_from_the_stored_results(name):
     page = ROOT / "docs" / name
     assert "<!-- machine -->" in page.read_text()
-    assert presentation.page_text(page) == page.read_text()
+    assert pages.page_text(page) == page.read_text()
 
 
 def test_the_table_of_denoisers_comes_from_the_code():

@@ -66,6 +66,7 @@ def test_a_recipe_picks_its_family(repository):
     assert "runs code that names the source" in chosen["tests/docs/test_docs.py"]
     by_import = {file: why for file, why in chosen.items() if not file.startswith(affected.BY_NAME)}
     own = ["benchmarks/models/bench_wan.py", "tests/models/test_wan.py"]
+    own += ["benchmarks/models/bench_relatives.py", "tests/models/test_relatives.py"]
     copies = ["benchmarks/models/bench_wan_vace.py", "tests/models/test_wan_vace.py"]
     assert by_import == dict.fromkeys(own, "imports ditfuse.models.wan") | dict.fromkeys(
         copies, "imports ditfuse.models.wan_vace -> ditfuse.models.wan"
