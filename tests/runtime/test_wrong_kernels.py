@@ -57,7 +57,8 @@ FAULTS = {
         "row",
         "row",
         "mean, scale = statistics(x.to(tl.float32), numbers, NORM)",
-        "mean, scale = statistics(tl.flip(x.to(tl.float32), 1), numbers, NORM)",
+        "pairs = tl.trans(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 0, 2, 1)\n"
+        "    mean, scale = statistics(tl.reshape(pairs, x.shape).to(tl.float32), numbers, NORM)",
         lambda x, wide: modulate(x, None, norm=Norm("layer")),
     ),
     "an activation that is not rounded": (
