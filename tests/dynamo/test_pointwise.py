@@ -119,3 +119,17 @@ def test_a_graph_is_compiled_although_the_search_for_tilings_fails(device, monke
     monkeypatch.setattr(torch._inductor, "compile", compile_unless_it_searches)
     assert_compiled_alike(compiled(lambda x: x * x), torch.square, maker(device, torch.float32)(8))
     assert refused
+
+
+@pytest.mark.usefixtures("inductor")
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 1), (4096, 0)])
+def test_a_small_table_of_shifts_and_scales_is_summed_once(device, calls, tokens, hidden):
+    def function(x, table, time):
+        shift, scale = (table + time).unbind(2)
+        return F.layer_norm(x, [64]) * (1 + scale) + shift
+
+    make = maker(device, torch.bfloat16)
+    inputs = make(1, 4096, 64), make(2, 64), make(1, tokens, 2, 64)
+    assert_compiled_alike(compiled(function), function, *inputs)
+    assert (calls["eager add"], calls["aten add.Tensor"]) == (hidden, 1 - hidden)
+    assert calls["modulate"] == 1
