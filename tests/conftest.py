@@ -30,7 +30,7 @@ def _is_left_to_a_gpu(item):
     """The interpreter is too slow for every contract on every model, unless THOROUGH is set."""
     if HAS_GPU or os.environ.get("THOROUGH"):
         return False
-    wanted = getattr(item.cls, "without_a_gpu", None)
+    wanted = getattr(item.cls or item.module, "without_a_gpu", None)
     if wanted is not None and not any(words in item.name for words in wanted):
         return True
     order = getattr(item, "callspec", None) and item.callspec.params.get("order")

@@ -25,7 +25,8 @@ def test_a_rotation_is_fused_in_real_numbers_with_eagers_bits(table, device, cal
     run = compiled(rotated, dynamic=True)
     for tokens in (5, 9):
         assert_compiled_alike(run, rotated, *operands(device, tokens, table))
-    assert HIDDEN not in calls and calls["aten stack"] == 1 and ours(calls) == {"modulate": 1}
+    assert "eager mul" not in calls and calls["aten stack"] == 1 and ours(calls) == {"modulate": 1}
+    assert HIDDEN not in calls
 
 
 def test_transposed_heads_are_fused_too(device, calls):

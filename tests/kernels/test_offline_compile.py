@@ -9,12 +9,11 @@ import triton
 from tests.kernels import offline
 
 NARROW_READERS = ("group norm'", "Q4_K")  # They read a few bytes here and there.
+without_a_gpu = ("sm_80", "sm_89", "sm_90")  # CI has the rest, on two other Tritons.
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_every_template_compiles_cleanly(target):
-    if target in ("sm_100", "sm_120", "gfx942") and not os.environ.get("THOROUGH"):
-        pytest.skip("runs with THOROUGH=1, as in CI on the oldest and the newest Triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
         [sys.executable, offline.__file__, target], env=environment, capture_output=True, text=True

@@ -39,7 +39,8 @@ def accepts(rig, changes):
     model, inputs = mutations.mutated(rig.stock, rig.inputs, changes)
     # The fast attention kernels do not check that k and v are equally long.
     with contextlib.suppress(Exception), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        if "timestep_indices" in inputs:  # An index past a table's end would ruin the GPU.
+        # An index past a table's end would ruin the GPU.
+        if "timestep_indices" in inputs and inputs["timestep_indices"].is_cuda:
             copy.deepcopy(model).cpu()(**tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs))
         return bool(model(**inputs))
     return False
