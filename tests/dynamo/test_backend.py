@@ -122,7 +122,7 @@ def test_a_graph_that_differs_runs_eagerly_with_one_warning_that_names_the_place
         return (lambda *a: [2 * y for y in run(*a)]) if "softmax" in str(function) else run
 
     monkeypatch.setattr(opaque, "_runner", runner)
-    monkeypatch.setattr(opaque, "_runners", {})
+    monkeypatch.setattr(opaque, "runners", {})
     run, x = compiled(normed), make(4, 64)
     with checked() as counts, pytest.warns(RuntimeWarning) as caught:
         results = [run(x) for _ in range(3)]
@@ -171,10 +171,10 @@ def test_other_settings_than_it_was_compiled_with(make, changed):
 def test_a_layout_that_tracing_did_not_foresee_costs_only_speed(make, monkeypatch):
     run, x = compiled(normed), make(4, 64)
     assert_compiled_alike(run, normed, x)
-    for name, right in opaque._runners.items():
+    for name, right in opaque.runners.items():
         if "softmax" in name:
             monkeypatch.setitem(
-                opaque._runners, name, lambda *a, f=right: [y.mT.contiguous().mT for y in f(*a)]
+                opaque.runners, name, lambda *a, f=right: [y.mT.contiguous().mT for y in f(*a)]
             )
     with checked(), pytest.warns(RuntimeWarning, match="compiled form fails"):
         assert_same_bits(run(x), normed(x))

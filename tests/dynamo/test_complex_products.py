@@ -7,7 +7,6 @@ from tests.dynamo.rig import assert_compiled_alike, compiled, ours
 from tests.support.tensors import maker
 
 pytestmark = pytest.mark.usefixtures("inductor")
-HIDDEN = "eager complex_products"
 
 
 def rotated(x, table):
@@ -26,7 +25,6 @@ def test_a_rotation_is_fused_in_real_numbers_with_eagers_bits(table, device, cal
     for tokens in (5, 9):
         assert_compiled_alike(run, rotated, *operands(device, tokens, table))
     assert "eager mul" not in calls and calls["aten stack"] == 1 and ours(calls) == {"modulate": 1}
-    assert HIDDEN not in calls
 
 
 def test_transposed_heads_are_fused_too(device, calls):
@@ -35,7 +33,7 @@ def test_transposed_heads_are_fused_too(device, calls):
         return torch.view_as_real(numbers * table).flatten(-2)
 
     assert_compiled_alike(compiled(transposed), transposed, *operands(device, 5))
-    assert HIDDEN not in calls and calls["aten stack"] == 1
+    assert "eager mul" not in calls and calls["aten stack"] == 1
 
 
 def test_it_stays_pytorchs_if_no_form_has_its_bits(device, calls, monkeypatch):
@@ -45,4 +43,18 @@ def test_it_stays_pytorchs_if_no_form_has_its_bits(device, calls, monkeypatch):
     monkeypatch.setattr(complex_products, "_SUMS", (wrong,))
     monkeypatch.setattr(complex_products, "_eagers_sums", complex_products._eagers_sums.__wrapped__)
     assert_compiled_alike(compiled(rotated), rotated, *operands(device, 5))
-    assert calls[HIDDEN] == 1 and "aten stack" not in calls
+    assert calls["eager mul"] == 1 and "aten stack" not in calls
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [lambda z, table: table * z, lambda z, table: z + table, lambda z, table: z.exp()],
+    ids=["table first", "sum", "one operand"],
+)
+def test_other_complex_arithmetic_on_transposed_heads_is_pytorchs_own(combine, device, calls):
+    def function(x, table):
+        numbers = torch.view_as_complex(x.transpose(1, 2).float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(combine(numbers, table)) * 2
+
+    assert_compiled_alike(compiled(function), function, *operands(device, 5))
+    assert calls["eager mul"] + calls["eager add"] + calls["eager exp"] == 1

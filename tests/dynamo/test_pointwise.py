@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,6 +121,15 @@ def test_a_graph_is_compiled_although_the_search_for_tilings_fails(device, monke
     monkeypatch.setattr(torch._inductor, "compile", compile_unless_it_searches)
     assert_compiled_alike(compiled(lambda x: x * x), torch.square, maker(device, torch.float32)(8))
     assert refused
+
+
+@pytest.mark.usefixtures("inductor")
+def test_a_graph_that_fails_for_another_reason_is_compiled_only_once(monkeypatch):
+    refuse = Mock(side_effect=InductorError(KeyError("complex64"), None))
+    monkeypatch.setattr(torch._inductor, "compile", refuse)
+    with pytest.raises(InductorError, match="complex64"):
+        pointwise.by_inductor(torch.fx.symbolic_trace(torch.nn.Identity()), [torch.ones(1)])
+    assert refuse.call_count == 1
 
 
 @pytest.mark.usefixtures("inductor")

@@ -11,7 +11,7 @@ from torch import fx
 from torch._inductor.inductor_prims import fma
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ditfuse.dynamo import nodes, opaque, pointwise
+from ditfuse.dynamo import nodes, pointwise
 from ditfuse.dynamo.nodes import Caller, aten, is_call, value
 from ditfuse.runtime.selfcheck import same_bits
 
@@ -88,17 +88,3 @@ def write_out(graph: fx.Graph) -> None:
                 call = functools.partial(nodes.call_before, result)
                 product = _product(call, *operands, *sums)
                 nodes.substitute(result, _laid_out_like(call, product, operands[0]))
-    _hide_the_rest(graph)
-
-
-def times_as_complex(pairs: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_complex(pairs) * table
-
-
-def _hide_the_rest(graph: fx.Graph) -> None:
-    """Inductor's `view_as_complex` is contiguous, and in torch 2.11 it cannot undo that."""
-    for product in graph.find_nodes(op="call_function", target=MUL):
-        numbers: Any = product.args[0]
-        if is_call(numbers, aten.view_as_complex.default):
-            opaque.hide(product, times_as_complex, (numbers.args[0], product.args[1]))
-            nodes.erase_unused(numbers)

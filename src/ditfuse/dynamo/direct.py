@@ -15,8 +15,9 @@ from ditfuse.runtime.operator import OPERATORS, Operator
 
 
 def _write_call(node: Any, write_line: Callable[[str], None]) -> None:
-    V.graph.wrapper_code.add_import_once(f"from {opaque.__name__} import run as run_hidden")
-    write_line(f"{node.get_name()} = run_hidden({', '.join(node.codegen_args())})")
+    V.graph.wrapper_code.add_import_once(f"from {opaque.__name__} import runners")
+    description, tensors, sizes = node.codegen_args()
+    write_line(f"{node.get_name()} = runners[{description}]({tensors}, {sizes})")
 
 
 codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{opaque.EAGER}"] = codegen.CustomCodegen(

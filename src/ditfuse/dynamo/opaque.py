@@ -14,7 +14,7 @@ from ditfuse.runtime.guards import picker
 
 Runner = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
 
-_runners: dict[str, Runner] = {}
+runners: dict[str, Runner] = {}
 """Each hidden call by its description, which is all that the compilers' caches know of it."""
 
 # These reach the same kernels, but read their arguments in half the time.
@@ -24,8 +24,8 @@ _QUICKER = {
 }
 
 
-def run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    return _runners[description](tensors, sizes)
+def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    return runners[description](tensors, sizes)
 
 
 _library = torch.library.Library("ditfuse_graph", "DEF")
@@ -33,8 +33,8 @@ _library.define(
     "eager(str description, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
     tags=(torch.Tag.needs_exact_strides,),
 )
-_library.impl("eager", run, "CompositeExplicitAutograd")
-torch.library.register_fake("ditfuse_graph::eager", run, lib=_library)
+_library.impl("eager", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("ditfuse_graph::eager", _run, lib=_library)
 EAGER = torch.ops.ditfuse_graph.eager.default
 
 
@@ -42,6 +42,8 @@ EAGER = torch.ops.ditfuse_graph.eager.default
 class _Slot:
     is_size: bool
     place: int
+    holds_pairs: bool = False
+    """The function takes it as complex numbers."""
 
 
 def _varies(item: Any) -> bool:
@@ -49,13 +51,14 @@ def _varies(item: Any) -> bool:
 
 
 def _is_flat(item: Any) -> bool:
-    """Whether it is a tensor or a constant."""
-    return not item.is_size if type(item) is _Slot else not _varies(item)
+    """Whether it is a constant, or a tensor that is passed on as it is."""
+    return not (item.is_size or item.holds_pairs) if type(item) is _Slot else not _varies(item)
 
 
 def _filled(item: Any, operands: Sequence[Sequence[Any]]) -> Any:
     if type(item) is _Slot:
-        return operands[item.is_size][item.place]
+        operand = operands[item.is_size][item.place]
+        return torch.view_as_complex(operand) if item.holds_pairs else operand
     return tuple(_filled(inner, operands) for inner in item) if type(item) is tuple else item
 
 
@@ -64,22 +67,22 @@ def _runner(
 ) -> Runner:
     """`picks` are the results that are read, of a function that has several."""
     function = _QUICKER.get(function, function)
-    if any(map(_varies, kwargs.values())) or not all(map(_is_flat, args)):
 
-        def call(*operands: Sequence[Any]) -> Any:
-            keywords = {name: _filled(item, operands) for name, item in kwargs.items()}
-            return function(*_filled(args, operands), **keywords)
-    else:  # The usual case is written for speed.
-        pick = picker([len(args) + a.place if _varies(a) else i for i, a in enumerate(args)])
-
-        def call(*operands: Sequence[Any]) -> Any:
-            return function(*pick((*args, *operands[0])), **kwargs)
-
-    def runner(tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        result = call(tensors, sizes)
+    def general(*operands: Sequence[Any]) -> list[Tensor]:
+        keywords = {name: _filled(item, operands) for name, item in kwargs.items()}
+        result = function(*_filled(args, operands), **keywords)
         return [result] if picks is None else [result[place] for place in picks]
 
-    return runner
+    if any(map(_varies, kwargs.values())) or not all(map(_is_flat, args)):
+        return general
+    # The usual cases are written for speed: a short block waits for the host.
+    if picks is None and not kwargs and all(map(_varies, args)):
+        return lambda tensors, _: [function(*tensors)]
+    pick = picker([len(args) + a.place if _varies(a) else i for i, a in enumerate(args)])
+    if picks is None:
+        return lambda tensors, _: [function(*pick((*args, *tensors)), **kwargs)]
+    read = picker(picks)
+    return lambda tensors, _: [*read(function(*pick((*args, *tensors)), **kwargs))]
 
 
 def hidden_call(
@@ -93,13 +96,15 @@ def hidden_call(
             return tuple(map(slot, item))
         if not isinstance(item, (fx.Node, Tensor, torch.SymInt)):
             return item
+        # Inductor's `view_as_complex` is contiguous, and in torch 2.11 it cannot undo that.
+        holds_pairs = nodes.is_call(item, aten.view_as_complex.default)
         own = operands[is_size := not isinstance(value(item), Tensor)]
-        own.append(item)
-        return _Slot(is_size, len(own) - 1)
+        own.append(item.all_input_nodes[0] if holds_pairs else item)  # type: ignore[union-attr]
+        return _Slot(is_size, len(own) - 1, holds_pairs)
 
     args, kwargs = slot(args), {name: slot(item) for name, item in kwargs.items()}
     description = f"{function.__module__}.{function.__name__}{args}{kwargs}{picks}"
-    _runners[description] = _runner(function, args, kwargs, picks)
+    runners[description] = _runner(function, args, kwargs, picks)
     return description, *operands
 
 

@@ -34,6 +34,8 @@ OPTIONS = {
     "layout_optimization": False,
     "comprehensive_padding": False,
     "fallback_random": True,
+    # Hidden calls give new tensors, which are always aligned.
+    "alignment_asserts": False,
 }
 _PATTERNS = 2**16
 
@@ -53,7 +55,10 @@ def by_inductor(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
 
     try:
         return compiled(OPTIONS)
-    except InductorError:  # In torch 2.11, the search for the best tiling fails on some `cat`s.
+    except InductorError as error:
+        if not isinstance(error.inner_exception, AssertionError):
+            raise
+        # In torch 2.11, the search for the best tiling fails on some `cat`s.
         return compiled(OPTIONS | {"triton.coalesce_tiling_analysis": False})
 
 
