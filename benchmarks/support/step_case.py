@@ -63,8 +63,8 @@ class StepCase:
         """The first few blocks of each kind compile and wait as all of them would."""
         config = self.sample.config
         depths = [key for key in config if key[0] == "n" and key.endswith("layers")]
-        shallow = self.sample.with_config(**{key: min(config[key], PATIENCE + 1) for key in depths})
-        ours, steps = self._steps(shallow)
+        counts = {key: min(config[key], PATIENCE + 1) for key in depths}
+        ours, steps = self._steps(self.sample.shallow(PATIENCE + 1).with_config(**counts))
         patch(ours)
         return timing.first_extras(steps, names)
 

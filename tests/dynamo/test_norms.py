@@ -135,3 +135,12 @@ def test_a_norm_writes_fp32_only_where_inductor_cannot_widen_it(pattern, operand
     assert_compiled_alike(compiled(function), function, operands[0])
     assert ours(calls) == {"modulate": 1}
     assert calls["eager _to_copy"] + calls["aten _to_copy"] == casts
+
+
+@pytest.mark.parametrize("terms", [1, 16])
+def test_batched_products_keep_eagers_bits_and_strides(terms, operands, calls):
+    def function(x, y):
+        return torch.bmm(x[:, :terms].mT, y[:, :terms])
+
+    assert_compiled_alike(compiled(function, dynamic=True), function, *operands[:2])
+    assert calls["eager bmm"] == 1

@@ -130,17 +130,3 @@ def test_a_graph_that_fails_for_another_reason_is_compiled_only_once(monkeypatch
     with pytest.raises(InductorError, match="complex64"):
         pointwise.by_inductor(torch.fx.symbolic_trace(torch.nn.Identity()), [torch.ones(1)])
     assert refuse.call_count == 1
-
-
-@pytest.mark.usefixtures("inductor")
-@pytest.mark.parametrize(("tokens", "hidden"), [(1, 1), (4096, 0)])
-def test_a_small_table_of_shifts_and_scales_is_summed_once(device, calls, tokens, hidden):
-    def function(x, table, time):
-        shift, scale = (table + time).unbind(2)
-        return F.layer_norm(x, [64]) * (1 + scale) + shift
-
-    make = maker(device, torch.bfloat16)
-    inputs = make(1, 4096, 64), make(2, 64), make(1, tokens, 2, 64)
-    assert_compiled_alike(compiled(function), function, *inputs)
-    assert (calls["eager add"], calls["aten add.Tensor"]) == (hidden, 1 - hidden)
-    assert calls["modulate"] == 1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from ditfuse.dynamo import nodes
+from ditfuse.dynamo import nodes, tables
 from ditfuse.dynamo.nodes import (
     aten,
     is_call,
@@ -188,9 +188,10 @@ def _replace(match: Match) -> bool:
     if fields and _is_only_read_by(stream, match):
         rounding = {"dtype": value(stream).dtype} if is_cast(stream) else {}
         call = match.call._replace(**fields, **rounding, out_dtype=value(match.last).dtype)
-        if nodes.replace_if_alike([stream, match.last], _ours.residual_modulate.default, call):
+        op = _ours.residual_modulate.default
+        if nodes.replace_if_alike([stream, match.last], op, tables.taken_in(call)):
             return True
-    return nodes.replace_if_alike([match.last], _ours.modulate.default, match.call)
+    return nodes.replace_if_alike([match.last], _ours.modulate.default, tables.taken_in(match.call))
 
 
 def fuse(graph: fx.Graph) -> None:

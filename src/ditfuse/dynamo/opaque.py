@@ -17,11 +17,21 @@ Runner = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
 runners: dict[str, Runner] = {}
 """Each hidden call by its description, which is all that the compilers' caches know of it."""
 
+
+def _bmm(a: Tensor, b: Tensor) -> Tensor:
+    """Without `out`, newer releases go through Python, to give an outer product its own kernel."""
+    batch, rows, terms = a.shape
+    if type(a) is not Tensor or terms == 1:
+        return torch.bmm(a, b)
+    return torch.bmm(a, b, out=a.new_empty(batch, rows, b.shape[2]))
+
+
+_ATTENTIONS = (f"_scaled_dot_product_{kind}_attention" for kind in ("cudnn", "flash", "efficient"))
 # These reach the same kernels, but read their arguments in half the time.
 _QUICKER = {
     getattr(aten, name).default: getattr(torch, name)
-    for name in ("mm", "addmm", "bmm", "convolution")
-}
+    for name in ("mm", "addmm", "convolution", *_ATTENTIONS)
+} | {aten.bmm.default: _bmm}
 
 
 def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:

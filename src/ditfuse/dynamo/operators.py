@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.dynamo.nodes import aten, feeds_pointwise, is_cast, only_user, value
+from ditfuse.dynamo.nodes import aten, is_cast, value
 
 _MOVES = {
     *(aten.clone, aten.copy, aten.lift_fresh_copy, aten.unsafe_split),
@@ -19,8 +19,6 @@ _MOVES = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided),
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
 }
-_CUTS = (aten.split, aten.split_with_sizes, aten.unbind)
-_TABLE_ELEMENTS = 2**18
 _CHECKED_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -37,16 +35,6 @@ def _joins_nothing(node: fx.Node) -> bool:
     """Inductor turns a `cat` of one tensor into a copy, with other strides than eager's."""
     parts: Any = node.args[0] if node.target is aten.cat.default else ()
     return sum(not statically_known_true(value(x).numel() == 0) for x in parts) == 1
-
-
-def _is_table(node: fx.Node) -> bool:
-    """Whether it is small, and cut up for other kernels, as a block's shifts and scales are.
-
-    Inductor would compute each piece in a launch of its own.
-    """
-    is_cut = getattr(getattr(only_user(node), "target", None), "overloadpacket", None) in _CUTS
-    is_small = is_cut and statically_known_true(value(node).numel() <= _TABLE_ELEMENTS)
-    return is_small and not feeds_pointwise(node)
 
 
 def role(node: fx.Node, device: torch.device) -> Role:
@@ -70,4 +58,4 @@ def role(node: fx.Node, device: torch.device) -> Role:
     if not floats:
         return Role.LEFT
     triable = all(isinstance(x, Tensor) for x in operands) and {*floats} <= {*_CHECKED_DTYPES}
-    return Role.POINTWISE if triable and not _is_table(node) else Role.EAGER
+    return Role.POINTWISE if triable else Role.EAGER
