@@ -1,5 +1,6 @@
 """A step of models without recipes: stock, and with their blocks compiled by each backend."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -46,12 +47,15 @@ def _block_inputs() -> list[torch.Tensor]:
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
 
 
-_ROUNDS = {"sana": HOST_BOUND_ROUNDS, "cogvideox": 3}
+# Sana's step is all the host's time, whose speed changes from one step to the next.
+_ROUNDS = {"sana": 4 * HOST_BOUND_ROUNDS, "cogvideox": 3}
+_SANA_2K = dataclasses.replace(OTHERS["sana"], grid=(1, 64, 64))
 CASES = [
     *(
         BackendCase(sample.title, *stepping(sample), compile_blocks, _ROUNDS.get(name, 7))
         for name, sample in OTHERS.items()
     ),
+    BackendCase(f"{_SANA_2K.title}, 2048²", *stepping(_SANA_2K), compile_blocks, HOST_BOUND_ROUNDS),
     BackendCase(
         "A block of one's own, 4096 × 3072",
         lambda: Block(3072, 24).to("cuda", torch.bfloat16),

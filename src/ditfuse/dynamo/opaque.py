@@ -21,17 +21,23 @@ runners: dict[str, Runner] = {}
 def _bmm(a: Tensor, b: Tensor) -> Tensor:
     """Without `out`, newer releases go through Python, to give an outer product its own kernel."""
     batch, rows, terms = a.shape
-    if type(a) is not Tensor or terms == 1:
-        return torch.bmm(a, b)
-    return torch.bmm(a, b, out=a.new_empty(batch, rows, b.shape[2]))
+    return torch.bmm(a, b, out=None if terms == 1 else a.new_empty(batch, rows, b.shape[2]))
 
 
-_ATTENTIONS = (f"_scaled_dot_product_{kind}_attention" for kind in ("cudnn", "flash", "efficient"))
+def _unless_traced(op: Any, quicker: Any) -> Any:
+    """Either would fix a dynamic size: `_bmm` tests one, and an attention returns two as `int`."""
+    return lambda x, *rest, **options: (quicker if type(x) is Tensor else op)(x, *rest, **options)
+
+
+_CUDNN_ATTENTION = aten._scaled_dot_product_cudnn_attention.default
 # These reach the same kernels, but read their arguments in half the time.
 _QUICKER = {
-    getattr(aten, name).default: getattr(torch, name)
-    for name in ("mm", "addmm", "convolution", *_ATTENTIONS)
-} | {aten.bmm.default: _bmm}
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.convolution.default: torch.convolution,
+    aten.bmm.default: _unless_traced(aten.bmm.default, _bmm),
+    _CUDNN_ATTENTION: _unless_traced(_CUDNN_ATTENTION, torch._scaled_dot_product_cudnn_attention),
+}
 
 
 def _run(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
