@@ -61,10 +61,9 @@ class StepCase:
 
     def first_calls(self, names: list[str]) -> dict[str, float]:
         """The first few blocks of each kind compile and wait as all of them would."""
-        config = self.sample.config
-        depths = [key for key in config if key[0] == "n" and key.endswith("layers")]
-        counts = {key: min(config[key], PATIENCE + 1) for key in depths}
-        ours, steps = self._steps(self.sample.shallow(PATIENCE + 1).with_config(**counts))
+        shallow, config = self.sample.shallow(PATIENCE + 1), self.sample.config
+        fewer = {key: n for key, n in config.items() if type(n) is int and n < shallow.config[key]}
+        ours, steps = self._steps(shallow.with_config(**fewer))
         patch(ours)
         return timing.first_extras(steps, names)
 

@@ -9,7 +9,7 @@ from ditfuse.dynamo import lowering
 from ditfuse.dynamo.backend import compile_graph
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.tally import counting
-from tests.support.bits import assert_same_bits
+from tests.support.bits import as_on_gpu, assert_same_bits
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -42,6 +42,16 @@ def assert_compiled_alike(run, eager, *args, **kwargs):
             assert_same_bits(run(*args, **kwargs), expected)
         assert eager_graphs(counts) == []
     return counts
+
+
+def assert_one_kernel_alike(function, *inputs):
+    """Our kernel runs, on a CPU too, and no first call hides its results."""
+    with torch.no_grad():
+        with as_on_gpu():
+            expected = function(*inputs)
+        with backend("triton"), counting() as counts:
+            assert_same_bits(compiled(function)(*inputs), expected)
+    assert (counts.fused, counts.fallback) == (1, 0)
 
 
 def spy_on_graphs(monkeypatch):

@@ -2,10 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
-from tests.dynamo.rig import assert_compiled_alike, compiled, ours
-from tests.support.bits import as_on_gpu, assert_same_bits
+from tests.dynamo.rig import assert_compiled_alike, assert_one_kernel_alike, compiled, ours
 from tests.support.tensors import maker
 
 WIDTH = 128
@@ -61,12 +58,8 @@ def operands(device):
 @pytest.mark.parametrize("pattern", WHOLE)
 def test_a_pattern_becomes_one_kernel_with_eagers_bits(pattern, operands, calls):
     function, op = WHOLE[pattern]
-    with torch.no_grad():
-        with as_on_gpu():
-            expected = function(*operands)
-        with backend("triton"), counting() as counts:
-            assert_same_bits(compiled(function)(*operands), expected)
-    assert (counts.fused, counts.fallback, ours(calls)) == (1, 0, {op: 1})
+    assert_one_kernel_alike(function, *operands)
+    assert ours(calls) == {op: 1}
     assert not any(word in name for name in calls for word in ("mul", "add", "mean", "norm"))
 
 

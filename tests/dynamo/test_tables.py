@@ -2,10 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
-from tests.dynamo.rig import assert_compiled_alike, compiled, ours
-from tests.support.bits import as_on_gpu, assert_same_bits
+from tests.dynamo.rig import assert_compiled_alike, assert_one_kernel_alike, compiled, ours
 from tests.support.tensors import maker
 
 WIDTH, BATCH, TOKENS = 128, 2, 5
@@ -41,13 +38,8 @@ CUTS = {
 @pytest.mark.parametrize("name", CUTS)
 def test_the_kernel_adds_the_table(name, device, calls):
     cut, *shapes = CUTS[name]
-    function, inputs = block(cut), operands(device, *shapes)
-    with torch.no_grad():
-        with as_on_gpu():
-            expected = function(*inputs)
-        with backend("triton"), counting() as counts:
-            assert_same_bits(compiled(function)(*inputs), expected)
-    assert (counts.fused, counts.fallback, ours(calls)) == (1, 0, {"residual_modulate": 1})
+    assert_one_kernel_alike(block(cut), *operands(device, *shapes))
+    assert ours(calls) == {"residual_modulate": 1}
     assert not any("add" in call for call in calls)
 
 
