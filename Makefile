@@ -4,7 +4,7 @@ BASE ?= main
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu sanitize test-changed list-changed bench bench-changed lint
+.PHONY: demo test test-gpu test-long sanitize test-changed list-changed bench bench-changed lint
 
 demo: $(READY)
 	$(BIN)/ditfuse demo $(ARGS)
@@ -14,6 +14,9 @@ test: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal -m gpu $(ARGS)
+
+test-long: $(READY)
+	CASES=$(or $(CASES),300) $(BIN)/pytest -q -n auto --dist worksteal tests/differential $(ARGS)
 
 sanitize: $(READY)
 	PYTHON=$(BIN)/python .ci/gpu sanitize

@@ -26,23 +26,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def _is_left_to_a_gpu(item):
-    """The interpreter is too slow for every contract on every model, unless THOROUGH is set."""
-    if HAS_GPU or os.environ.get("THOROUGH"):
+def _is_too_slow_without_a_gpu(item):
+    """The interpreter is too slow for every contract on every model."""
+    marks = {mark.name for mark in item.iter_markers()}
+    if "cpu_only" in marks:
         return False
-    wanted = getattr(item.cls or item.module, "without_a_gpu", None)
-    if wanted is not None and not any(words in item.name for words in wanted):
-        return True
-    order = getattr(item, "callspec", None) and item.callspec.params.get("order")
-    return order == "before" and item.path.stem not in ("test_flux2", "test_lora", "test_casting")
+    wanted = item.get_closest_marker("without_a_gpu")
+    if wanted and not wanted.args:
+        return False
+    return "slow" in marks or bool(wanted and marks.isdisjoint(wanted.args))
 
 
+@pytest.hookimpl(tryfirst=True)  # `-m gpu` must see the marks that this adds.
 def pytest_collection_modifyitems(items):
+    """Each test that is skipped here gets the mark by which the GPU's machine runs it."""
     for item in items:
-        if _is_left_to_a_gpu(item):
-            item.add_marker(pytest.mark.skip(reason="runs on a GPU, or with THOROUGH=1"))
+        if item.get_closest_marker("cpu_only") and HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason=item.get_closest_marker("cpu_only").args[0]))
         elif item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif _is_too_slow_without_a_gpu(item):
+            item.add_marker(pytest.mark.gpu)
+            if not (HAS_GPU or os.environ.get("THOROUGH")):
+                item.add_marker(pytest.mark.skip(reason="runs beside a GPU, or with THOROUGH=1"))
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if HAS_GPU else "cpu"])
@@ -51,7 +57,10 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
+@pytest.fixture(
+    params=[pytest.param(torch.bfloat16, marks=pytest.mark.smoke), torch.float16, torch.float32],
+    ids=["bf16", "fp16", "fp32"],
+)
 def dtype(request):
     return request.param
 
@@ -68,9 +77,10 @@ def release(request, monkeypatch):
 
         place = {"older": 0, "between": 1, "newer": -1}[request.param]
         tables = {"merge": orders.MERGES, "erf": orders.ERFS, "group": orders.GROUP_ORDERS}
-        for name, table in tables.items():
+        asks = orders.ask_merge, orders.ask_erf, orders.ask_group_order
+        for (name, table), ask in zip(tables.items(), asks):
             monkeypatch.setitem(cuda_order.MODELLED, name, list(table)[place])
-            monkeypatch.setitem(orders._chosen, (torch.device("cpu"), name), list(table)[place])
+            monkeypatch.setitem(orders.ASSUMED, ask, list(table)[place])
         _forget_routes(monkeypatch)
     yield
     layouts.after.cache_clear()
@@ -79,14 +89,14 @@ def release(request, monkeypatch):
 @pytest.fixture
 def auto_has_kernels(monkeypatch):
     """Nothing is checked yet, and "auto" takes the interpreter as it would a GPU."""
-    from ditfuse.runtime import choice, selfcheck
+    from ditfuse.runtime import backlog, choice
 
     obstacle = choice.obstacle
     monkeypatch.setattr(
         choice, "obstacle", lambda device, mode: obstacle(device, mode.replace("auto", "triton"))
     )
-    monkeypatch.setattr(selfcheck, "_verdicts", {})
-    monkeypatch.setattr(selfcheck, "_tried", {})
+    monkeypatch.setattr(backlog, "_met", set())
+    _forget_verdicts(monkeypatch)
     if not HAS_GPU:
         monkeypatch.setattr("ditfuse.ops.reduction._PROBE_ROWS", 32)
         monkeypatch.setattr("ditfuse.runtime.trial.ELEMENTS", 2**13)
@@ -94,13 +104,30 @@ def auto_has_kernels(monkeypatch):
     _forget_routes(monkeypatch)
 
 
-def _forget_routes(monkeypatch):
-    from ditfuse.runtime.operator import Operator
+def _all_of(kind):
+    ours = [module for name, module in [*sys.modules.items()] if name.startswith("ditfuse.")]
+    return {value for module in ours for value in vars(module).values() if type(value) is kind}
 
-    for name, module in list(sys.modules.items()):
-        for value in vars(module).values() if name.startswith("ditfuse.ops.") else ():
-            if isinstance(value, Operator):
-                monkeypatch.setattr(value, "routes", {})
+
+def _forget_routes(monkeypatch):
+    from ditfuse.runtime.operator import OPERATORS
+
+    for operator in OPERATORS:
+        monkeypatch.setattr(operator, "routes", {})
+
+
+def _forget_verdicts(monkeypatch):
+    from ditfuse.runtime.experiment import Experiment
+
+    for experiment in _all_of(Experiment):
+        monkeypatch.setattr(experiment, "verdicts", {})
+
+
+@pytest.fixture
+def no_verdicts(monkeypatch):
+    """For a test that puts a stand-in in a library's place."""
+    _forget_verdicts(monkeypatch)
+    _forget_routes(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
@@ -110,9 +137,10 @@ def _clean_slate():
 
 
 @pytest.fixture(autouse=True)
-def _every_call_waits_for_its_kernel(monkeypatch):
-    """Otherwise PyTorch would compute most of a small model's first step."""
-    monkeypatch.setattr("ditfuse.runtime.backlog.PATIENCE", 0)
+def _convolutions_of_this_test():
+    """Without a GPU, some tests run on the CPU's own, and others on the model of CUDA's."""
+    if not HAS_GPU and (module := sys.modules.get("ditfuse.models.vae.convolution")):
+        module.keeps_its_bits.verdicts.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.dynamo.zoo import ZOO, unbuilt
 from ditfuse.dynamo.backend import compile_graph
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime.evidence import same_bits
 from ditfuse.runtime.tally import counting
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.support import timing
 from benchmarks.support.step_case import profile
 from ditfuse.patching.patcher import patch, report
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.autoencoders import Autoencoder, Shape, noise
 from ditfuse.samples.denoisers import Sample
 from ditfuse.samples.text_encoders import TextEncoder

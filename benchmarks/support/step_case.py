@@ -14,7 +14,7 @@ from benchmarks.support import timing
 from ditfuse.patching.patcher import patch, report
 from ditfuse.patching.search import Family
 from ditfuse.runtime.backlog import PATIENCE
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.denoisers import Sample
 
 HOST_BOUND_ROUNDS = 15  # A host's speed varies far more than a GPU's.

@@ -12,10 +12,12 @@ def test_shows_versions_paths_and_reducers(capsys):
     out = capsys.readouterr().out
     assert torch.__version__.split("+")[0] in out
     if torch.cuda.is_available():
-        assert out.count("Triton; same bits as PyTorch") == 6 and out.count("matches at width") == 6
+        assert (
+            out.count("Triton; same bits as PyTorch") == 10 and out.count("matches at width") == 6
+        )
     else:
         assert (
-            out.count("PyTorch, because the tensors are on cpu") == 6
+            out.count("PyTorch, because the tensors are on cpu") == 10
             and out.count("not checked") == 3
         )
 

@@ -52,7 +52,12 @@ def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"  # A file, because recipes and kernels read their own source.
     script.write_text("\n".join(code_blocks(page)))
     assert "ditfuse" in script.read_text()
-    runpy.run_path(str(script))
+    # Left to itself, a CPU would run stock's code, and the examples would compare it with itself.
+    with ditfuse.backend("auto" if DEVICE == "cuda" else "torch"), ditfuse.counting() as counts:
+        runpy.run_path(str(script))
+    on_references = any("set to 'torch'" in reason for reason in counts.reasons)
+    assert counts.fused if DEVICE == "cuda" else on_references
+    assert not any("runs eagerly" in reason for reason in counts.reasons)
 
 
 def test_the_worked_examples_run_their_kernels(device, tmp_path, capsys, monkeypatch):
@@ -92,7 +97,7 @@ def test_the_block_example(capsys):
     assert "identical: True" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="gloo's all-to-all needs CPU tensors")
+@pytest.mark.cpu_only("gloo's all-to-all needs CPU tensors")
 @pytest.mark.usefixtures("_no_downloads")
 def test_the_context_parallel_example(tmp_path):
     def on_each_rank(mesh):

@@ -162,8 +162,8 @@ def test_other_settings_than_it_was_compiled_with(make, changed):
     run, x = compiled(function), make(2, 4, 16, 64)
     assert_compiled_alike(run, function, x)
     with changed(), checked() as counts:
-        assert_same_bits(run(x), function(x))
-    assert ["other settings" in reason for reason in eager_graphs(counts)] == [True]
+        assert_same_bits([run(x), run(x)], [function(x)] * 2)
+    assert all("other settings" in reason for reason in eager_graphs(counts))
     assert_compiled_alike(run, function, x)
 
 

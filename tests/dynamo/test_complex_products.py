@@ -41,7 +41,7 @@ def test_it_stays_pytorchs_if_no_form_has_its_bits(device, calls, monkeypatch):
         return call(complex_products.MUL, p, q)
 
     monkeypatch.setattr(complex_products, "_SUMS", (wrong,))
-    monkeypatch.setattr(complex_products, "_eagers_sums", complex_products._eagers_sums.__wrapped__)
+    monkeypatch.setattr(complex_products.eagers_sums, "verdicts", {})
     assert_compiled_alike(compiled(rotated), rotated, *operands(device, 5))
     assert calls["eager mul"] == 1 and "aten stack" not in calls
 

@@ -7,6 +7,7 @@ from torch._inductor.exc import InductorError
 
 from ditfuse.dynamo import pointwise
 from tests.dynamo.rig import assert_compiled_alike, compiled, ours
+from tests.support.libraries import rounded
 from tests.support.tensors import maker
 
 
@@ -35,7 +36,7 @@ def test_an_operation_that_differs_for_one_value_is_kept_from_inductor(device, c
         return F.silu(x) * y + x.tanh()
 
     monkeypatch.setattr(pointwise, "by_inductor", faulty)
-    monkeypatch.setattr(pointwise, "_is_exact", {})
+    monkeypatch.setattr(pointwise.is_exact, "verdicts", {})
     assert_compiled_alike(compiled(function), function, *maker(device, torch.bfloat16)(2, 4, 64))
     assert calls == {"swiglu": 1, "eager tanh": 1, "aten add.Tensor": 1}
 
@@ -130,3 +131,37 @@ def test_a_graph_that_fails_for_another_reason_is_compiled_only_once(monkeypatch
     with pytest.raises(InductorError, match="complex64"):
         pointwise.by_inductor(torch.fx.symbolic_trace(torch.nn.Identity()), [torch.ones(1)])
     assert refuse.call_count == 1
+
+
+def _tied_away(x, dtype):
+    return rounded(x, 16, ties_away=True).where(x.isfinite(), x).to(dtype)
+
+
+def _not_contracted(x, y, alpha):
+    return (x.float() + y.float() * alpha).to(x.dtype)
+
+
+@pytest.mark.usefixtures("inductor", "no_verdicts")
+@pytest.mark.parametrize("wrong", [None, _tied_away, _not_contracted])
+def test_a_trial_fails_on_other_ties_and_on_a_contraction(wrong, monkeypatch):
+    def contracted(x, y, alpha):
+        return (x.double() + y.double() * torch.tensor(alpha).float()).float().to(x.dtype)
+
+    def rounding(x, dtype):
+        return x.to(dtype)
+
+    def standing_in(graph, inputs):
+        for node in graph.graph.nodes:
+            if node.target is {_tied_away: rounding, _not_contracted: contracted}.get(wrong):
+                node.target = wrong
+        return torch.fx.Interpreter(graph).run
+
+    graph = torch.fx.Graph()
+    wide, narrow = graph.placeholder("wide"), graph.placeholder("narrow")
+    cast = graph.call_function(rounding, (wide,), {"dtype": torch.bfloat16})
+    total = graph.call_function(contracted, (narrow, cast), {"alpha": 0.3})
+    for node in graph.nodes:
+        node.meta["val"] = torch.empty(1, dtype=torch.float32 if node is wide else torch.bfloat16)
+    monkeypatch.setattr(pointwise, "by_inductor", standing_in)
+    due = {None: set(), _tied_away: {cast}, _not_contracted: {total}}[wrong]
+    assert pointwise.inexact([cast, total]) == due

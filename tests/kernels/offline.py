@@ -61,6 +61,7 @@ def calls():
         "Q4_K": DequantiseCall(t(64, 144, dtype=torch.uint8), "Q4_K", torch.bfloat16),
         "low rank": LowRankCall(x, t(2, 16, 48), t(3072, 48), (32, 16), (1.0, 0.5)),
         "fp8": QuantiseCall(x, False, 0.0, 1.0),
+        "index": RowCall(x, x, x[0], x[1], picks=t(2, 16, dtype=torch.int64)),
         "fp32 gate": RowCall(x, x, p.float(), modulated=False),
         "fp32 modulation": RowCall(wide_x, wide_x, wide, wide, wide, **wan),
         "fp32 norms": RowCall(
@@ -138,6 +139,7 @@ def cuda_facts(kernel):
     fmas = re.findall(r"fma\.rn\.bf16\S*\s+%\w+, (%\w+), (%\w+), (%\w+)", ptx)
     return {
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "to_fp8": sorted(set(re.findall(r"cvt\.(\S*e4m3\S*)", ptx))),
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[248]\.b(32|64)", ptx)),
         "fused": sum(not neutral & set(operands) for operands in fmas)
         + len(re.findall(r"(mul|add)\.bf16", ptx))

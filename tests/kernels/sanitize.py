@@ -42,6 +42,6 @@ if __name__ == "__main__":
             weight = x[0, 0].clone()
             for op in EVERY_OP.values():
                 op(x, weight)
-            modulate(x, x[0].clone(), index=torch.full(shape[:2], 10**6).cuda())
+            modulate(x, x[0].clone(), index=torch.full(shape[:2], shape[1] - 1).cuda())
         _ops_of_recipes()
     torch.cuda.synchronize()

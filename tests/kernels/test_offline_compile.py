@@ -9,10 +9,12 @@ import triton
 from tests.kernels import offline
 
 NARROW_READERS = ("group norm'", "Q4_K")  # They read a few bytes here and there.
-without_a_gpu = ("sm_80", "sm_89", "sm_90")  # CI has the rest, on two other Tritons.
+_LATER = [pytest.mark.each_triton, pytest.mark.slow]
+TARGETS = ["sm_80", "sm_89", pytest.param("sm_90", marks=pytest.mark.each_triton)]
+TARGETS += [pytest.param(name, marks=_LATER) for name in ("sm_100", "sm_120", "gfx942")]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_template_compiles_cleanly(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
@@ -27,4 +29,5 @@ def test_every_template_compiles_cleanly(target):
     for label, found in facts.items():
         assert found.pop("threads") <= 1024
         assert found.pop("vector_loads") or label in NARROW_READERS, label
+        assert found.pop("to_fp8", []) == ["rn.satfinite.e4m3x2.f32"] * (label == "fp8'"), label
         assert found == {"spilled": 0, "fused": 0}, label

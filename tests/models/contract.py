@@ -29,9 +29,9 @@ from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
 
-either_order = pytest.mark.parametrize("order", ["before", "after"])
-
-ESSENTIALS = ("installed_code", "the_search", "no_fallback", "stocks_layouts", "the_demo")
+either_order = pytest.mark.parametrize(
+    "order", [pytest.param("before", marks=pytest.mark.slow), "after"]
+)
 
 
 @contextlib.contextmanager
@@ -71,17 +71,21 @@ class FamilyContract(NeverWorseContract):
     def blocks(self):
         return [r for r in self.family.blocks if r.stock_class.__name__.endswith("Block")]
 
+    @pytest.mark.smoke
     def test_recipes_know_the_installed_code(self):
         assert [recipe.stock_class for recipe in self.family.recipes if recipe.outdated()] == []
 
+    @pytest.mark.essential
     def test_the_search_names_the_model_and_each_block(self):
         (own,) = (names for names in FAMILIES.values() if names[0] == self.family.model.__name__)
         blocks = {recipe.stock_class.__name__ for recipe in self.blocks}
         assert set(own[1:]) <= blocks <= {name for names in FAMILIES.values() for name in names}
 
+    @pytest.mark.essential
     def test_same_bits_and_no_fallback(self, device, dtype):
         Rig(self.sample.small(), device, dtype).assert_all_fused()
 
+    @pytest.mark.essential
     def test_no_fallback_with_every_weight_cast(self, rig):
         """`from_pretrained`, as the other tests load it, may keep some in fp32."""
         if not rig.stock._keep_in_fp32_modules:
@@ -90,6 +94,7 @@ class FamilyContract(NeverWorseContract):
         rig.assert_all_fused()
 
     @pytest.mark.parametrize("batch", [1, 2])
+    @pytest.mark.essential
     def test_linears_get_stocks_layouts_in_stocks_order(self, device, batch, monkeypatch):
         """A GPU picks its matrix product by layout. Later blocks reuse the first one's views."""
         linear, seen = torch.nn.functional.linear, []
@@ -371,7 +376,7 @@ class FamilyContract(NeverWorseContract):
         )
         assert patched == stock != {}
 
-    @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU it takes the published size")
+    @pytest.mark.cpu_only("on a GPU it takes the published size")
     def test_the_demo(self, capsys):
         assert on_random_weights(self.sample, steps=2)
         assert self.sample.title in capsys.readouterr().out
@@ -390,7 +395,7 @@ class ContextParallelContract:
 
     parallel_inputs = MappingProxyType({})
 
-    @pytest.mark.skipif(torch.cuda.is_available(), reason="gloo's all-to-all needs CPU tensors")
+    @pytest.mark.cpu_only("gloo's all-to-all needs CPU tensors")
     @either_order
     def test_ulysses_on_two_ranks(self, order, tmp_path):
         def on_each_rank(mesh):

@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.patching.patcher import patch, report
+from ditfuse.runtime import backlog
 from ditfuse.runtime.choice import backend
 from tests.support.bits import as_on_gpu, assert_same_bits
 
@@ -29,6 +31,8 @@ def on_kernels(gradients=False):
     """A GPU takes them as a user's does, after the self-check. The interpreter has to be asked."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend("auto" if torch.cuda.is_available() else "triton"))
+        # Otherwise PyTorch would compute most of a small model's first step.
+        stack.enter_context(mock.patch.object(backlog, "PATIENCE", 0))
         if not gradients:  # The model of CUDA's arithmetic has none.
             stack.enter_context(torch.no_grad()), stack.enter_context(as_on_gpu())
         yield

@@ -11,6 +11,8 @@ from tests.models.contract import ContextParallelContract, FamilyContract, eithe
 from tests.models.rig import Rig, on_kernels
 from tests.support.bits import assert_same_bits
 
+pytestmark = pytest.mark.without_a_gpu
+
 
 class TestFlux2(FamilyContract, ContextParallelContract):
     family, sample = flux2.FAMILY, SAMPLES["flux2"]

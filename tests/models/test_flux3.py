@@ -1,18 +1,21 @@
 import pytest
 
 from ditfuse.samples.denoisers import SAMPLES
-from tests.models.contract import ESSENTIALS, FamilyContract
+from tests.models.contract import FamilyContract
 from tests.models.rig import Rig
 
-flux3 = pytest.importorskip("ditfuse.models.flux3", exc_type=ImportError)
+pytest.importorskip("diffusers.models.transformers.transformer_flux3", exc_type=ModuleNotFoundError)
+
+from ditfuse.models import flux3
 
 
+@pytest.mark.without_a_gpu("essential", "smoke")
 class TestFlux3(FamilyContract):
     family, sample = flux3.FAMILY, SAMPLES["flux3"]
     cacheable = False
-    without_a_gpu = (*ESSENTIALS, "editing")
     variants = ({}, {"flow_map": True})
 
+    @pytest.mark.essential
     def test_editing_with_a_flow_map(self, device):
         rig = Rig(self.sample.small().with_config(flow_map=True), device)
         rig.assert_all_fused(

@@ -1,10 +1,12 @@
+import pytest
+
 from ditfuse.models import hunyuan_video15
 from ditfuse.samples.denoisers import SAMPLES
-from tests.models.contract import ESSENTIALS, FamilyContract
+from tests.models.contract import FamilyContract
 
 
+@pytest.mark.without_a_gpu("essential", "smoke")
 class TestHunyuanVideo15(FamilyContract):
     family, sample = hunyuan_video15.FAMILY, SAMPLES["hunyuan-video15"]
     cacheable = False
     capturable = False
-    without_a_gpu = ESSENTIALS

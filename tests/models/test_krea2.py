@@ -1,12 +1,14 @@
+import pytest
+
 from ditfuse.models import krea2
 from ditfuse.samples.denoisers import SAMPLES
-from tests.models.contract import ESSENTIALS, FamilyContract
+from tests.models.contract import FamilyContract
 
 
+@pytest.mark.without_a_gpu("essential", "smoke")
 class TestKrea2(FamilyContract):
     family, sample = krea2.FAMILY, SAMPLES["krea2"]
     cacheable = False
-    without_a_gpu = ESSENTIALS
 
     def with_heads(self, sample, choose):
         heads, shared = choose([(1, 1), (2, 1), (4, 2)])

@@ -9,12 +9,9 @@ from benchmarks.support.pipelines import PIPELINES, draw
 from ditfuse.patching.verification import side_by_side
 from ditfuse.runtime.choice import backend
 
-# These tie this file to its recipes. An older diffusers lacks some of their models.
-pytest.importorskip("ditfuse.models.basic", exc_type=ImportError)
-pytest.importorskip("ditfuse.models.flux3", exc_type=ImportError)
-pytest.importorskip("ditfuse.models.krea2", exc_type=ImportError)
-pytest.importorskip("ditfuse.models.minimax_h3_image", exc_type=ImportError)
-pytest.importorskip("ditfuse.models.qwen_image21", exc_type=ImportError)
+pytest.importorskip("diffusers", minversion="0.43")
+
+from ditfuse.models import basic, flux3, krea2, minimax_h3_image, qwen_image21  # noqa: F401  They tie this file to its recipes.
 
 
 @pytest.mark.parametrize("name", PIPELINES, ids=lambda name: name.partition(",")[0])

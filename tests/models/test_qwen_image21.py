@@ -1,22 +1,25 @@
 import dataclasses
 
+import pytest
+
 from ditfuse.models import qwen_image21
 from ditfuse.patching.patcher import patch, report
 from ditfuse.samples.denoisers import SAMPLES
-from tests.models.contract import ESSENTIALS, FamilyContract
+from tests.models.contract import FamilyContract
 from tests.models.rig import Rig
 from tests.support.bits import assert_same_bits
 
 
+@pytest.mark.without_a_gpu("essential", "smoke")
 class TestQwenImage21(FamilyContract):
     family, sample = qwen_image21.FAMILY, SAMPLES["qwen-image21"]
     cacheable = False
     follows_backend = reports_a_processor = False
-    without_a_gpu = (*ESSENTIALS, "editing")
     variants = ({}, {"causal_condition": False})
     capturable = False
     other_grids = ((6, 10), (12, 3))  # Its prompt has a slot for every four tokens.
 
+    @pytest.mark.essential
     def test_editing_with_the_kv_cache(self, device):
         rig = Rig(dataclasses.replace(self.sample.small(), grid=(2, 4, 2)), device)
         outputs = []

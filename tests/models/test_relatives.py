@@ -10,8 +10,8 @@ from ditfuse.samples.relatives import RELATIVES
 from tests.models.contract import FamilyContract
 
 
+@pytest.mark.without_a_gpu("smoke")
 class RelativeContract(FamilyContract):
-    without_a_gpu = ("no_fallback[cpu-bf16",)
     test_the_demo = test_the_search_names_the_model_and_each_block = None
 
 

@@ -1,8 +1,10 @@
+import pytest
+
 from ditfuse.models import wan_vace
 from ditfuse.samples.denoisers import SAMPLES
-from tests.models.contract import ESSENTIALS, FamilyContract
+from tests.models.contract import FamilyContract
 
 
+@pytest.mark.without_a_gpu("essential", "smoke")
 class TestWanVACE(FamilyContract):
     family, sample = wan_vace.FAMILY, SAMPLES["wan-vace"]
-    without_a_gpu = ESSENTIALS

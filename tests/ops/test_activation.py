@@ -77,6 +77,7 @@ def test_in_place_over_one_half(device):
     tensors.VALUES,
     st.tuples(*[tensors.LAYOUTS] * 3),
 )
+@pytest.mark.each_triton
 def test_any_shape_and_layout(device, rows, width, function, dtype, kind, layouts):
     shape = (*(min(size, 4096 // width) for size in rows), width)
     gate, up = (laid_out(values(shape, dtype, device, kind), layout) for layout in layouts[:2])

@@ -17,6 +17,7 @@ SCALES = {
 
 
 @pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.each_triton
 def test_matches_torch_as_diffusers_runs_it(device, dtype, name):
     data = torch.cat([random_blocks(name, 3, 3, scales) for scales in SCALES.values()]).to(device)
     weight = GGUFParameter(data, quant_type=gguf.GGMLQuantizationType[name])

@@ -63,6 +63,7 @@ def test_a_copy_keeps_nan_payloads(device):
     BOUNDS,
     st.sampled_from([1, 1, 2, 3, 2**40]),
 )
+@pytest.mark.each_triton
 def test_slice_scatter_matches_torch(device, data, shape, dtype, start, end, step):
     dim = data.draw(st.integers(-len(shape), len(shape) - 1))
     x = laid_out(values(shape, dtype, device), data.draw(tensors.LAYOUTS))
@@ -85,6 +86,7 @@ def test_slice_scatter_matches_torch(device, data, shape, dtype, start, end, ste
     tensors.LAYOUTS,
     tensors.LAYOUTS,
 )
+@pytest.mark.each_triton
 def test_tril_matches_torch(device, shape, height, dtype, diagonal, layout, out_layout):
     x = laid_out(values((*shape[:-1][:3], height, shape[-1]), dtype, device, "special"), layout)
     diagonal = diagonal or 0
@@ -114,7 +116,7 @@ def test_in_place(device):
     assert_same_bits(x, expected)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="watches the interpreter's memory accesses")
+@pytest.mark.cpu_only("watches the interpreter's memory accesses")
 @pytest.mark.parametrize("op", ["tril", "slice_scatter"])
 def test_reads_only_what_it_keeps_and_writes_once(monkeypatch, op):
     from triton.runtime.interpreter import InterpreterBuilder as Builder

@@ -8,6 +8,8 @@ from ditfuse.ops import low_rank
 from ditfuse.ops.low_rank import LOW_RANK
 from ditfuse.runtime.tally import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits
+from tests.support.libraries import DIFFERENCES
+from tests.support.switches import matmul, switched
 from tests.support.tensors import DTYPES, SEEDS, maker
 
 
@@ -29,6 +31,7 @@ def operands(make, rows, columns, ranks):
     element=DTYPES,
     seed=SEEDS,
 )
+@pytest.mark.each_triton
 def test_any_shape(device, rows, columns, ranks, element, seed):
     """With quarters as factors, every order of addition has the same result."""
     torch.manual_seed(seed)
@@ -51,6 +54,43 @@ def test_pytorch_multiplies_where_its_order_differs(device, auto_has_kernels, mo
         due = eager(*call)
         assert_same_bits(LOW_RANK(call, call[:1]), due)
     assert ["product of rank 32 differs" in reason for reason in tally.reasons] == [True]
+
+
+@pytest.mark.usefixtures("no_verdicts")
+@pytest.mark.parametrize("rank", [4, 32])
+@pytest.mark.parametrize(
+    "difference", ["another order", "another order in fp16", "ties of bf16 results"]
+)
+def test_the_probe_fails_on_a_library_that_differs_in_one_way(
+    device, difference, rank, monkeypatch
+):
+    element, usual, other = DIFFERENCES[difference]
+    y, library = torch.empty(0, device=device), [usual]
+
+    def bind(launch, device):
+        """In place of the kernel, so that the two differ in nothing else."""
+        return lambda addresses: call[0].copy_(usual.linear(*call[1:3]))
+
+    call = []
+    monkeypatch.setattr(low_rank, "_launch", lambda own, out: call.__setitem__(slice(None), own))
+    monkeypatch.setattr(low_rank.choice, "bind", bind)
+    monkeypatch.setattr(F, "linear", lambda *factors: library[0].linear(*factors))
+    assert low_rank.has_pytorch_product.anew(y.device, 16, 8, rank, element)
+    library[0] = other
+    assert not low_rank.has_pytorch_product.anew(y.device, 16, 8, rank, element)
+
+
+def test_a_setting_of_the_products_is_seen_by_the_next_call(device, auto_has_kernels, monkeypatch):
+    call, linear = operands(maker(device, torch.float16), (64,), 128, (32,)), F.linear
+    with as_on_gpu():
+        (before,) = LOW_RANK(call, (None,))
+    if device == "cpu":
+        monkeypatch.setattr(
+            F, "linear", lambda x, w: sum(map(linear, x.chunk(2, 1), w.chunk(2, 1)))
+        )
+    with as_on_gpu(), switched(matmul, "allow_fp16_accumulation"):
+        assert_same_bits(LOW_RANK(call, (None,)), due := eager(*call))
+    assert not torch.equal(before, due)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from tests.support.bits import as_on_gpu
 CPU = torch.device("cpu")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="asks the model of each release")
+@pytest.mark.cpu_only("asks the model of each release")
 @pytest.mark.parametrize("release", ["older", "between", "newer"], indirect=True)
 def test_each_order_is_told_by_its_result(release):
     asks = {"merge": orders.ask_merge, "erf": orders.ask_erf, "group": orders.ask_group_order}

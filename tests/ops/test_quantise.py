@@ -27,6 +27,7 @@ def by_torchao(x, per_row, least=None, most=None):
 
 @pytest.mark.parametrize("per_row", [True, False], ids=["row", "tensor"])
 @pytest.mark.parametrize("bounds", [(None, None), (1e-12, 1.5)])
+@pytest.mark.each_triton
 def test_matches_torch_as_torchao_runs_it(device, dtype, per_row, bounds):
     if (device, dtype) == ("cpu", torch.float32):
         pytest.skip("a CPU divides by 448, where CUDA multiplies by its reciprocal")
@@ -44,6 +45,7 @@ def test_matches_torch_as_torchao_runs_it(device, dtype, per_row, bounds):
     layout=ROW_LAYOUTS,
     seed=SEEDS,
 )
+@pytest.mark.each_triton
 def test_any_shape(device, shape, per_row, scale, element, kind, layout, seed):
     torch.manual_seed(seed)
     x = laid_out(values(shape, element, device, kind) * scale, layout)

@@ -15,7 +15,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 from ditfuse.models import flux2
 from ditfuse.patching.fingerprint import UNREADABLE, fingerprint, watch
 from ditfuse.patching.patcher import patch, report, unpatch
-from ditfuse.patching.search import FAMILIES
+from ditfuse.patching.search import FAMILIES, family_named
 from ditfuse.runtime.choice import backend, must_be_exact
 from ditfuse.runtime.tally import counting
 from ditfuse.samples.denoisers import SAMPLES
@@ -353,3 +353,20 @@ def test_a_users_copy_of_a_file_is_patched_only_if_it_is_the_same(
         patch(rig.twin)
         rig.assert_same()
     assert any("code differs" in reason for reason in report(rig.twin).reasons) == changed
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_recipe_knows_its_arguments_by_stocks_names(name):
+    """The first may have any name. A name that is not stock's would only ever be declined."""
+    for recipe in family_named(name).recipes:
+        stock = [*inspect.signature(getattr(recipe.owner, recipe.method)).parameters.values()][1:]
+        own = [*inspect.signature(recipe.fused).parameters.values()][1:]
+        named = [[p.name for p in ps if p.kind == p.POSITIONAL_OR_KEYWORD] for ps in (own, stock)]
+        if not recipe.processor_names:  # Stock hands those arguments on to the processor.
+            assert all(a == b for a, b in zip(*(names[1:] for names in named))), recipe.names
+
+
+def test_a_patch_belongs_to_the_model_and_not_to_a_pipeline_that_shares_it():
+    first = patch(tiny_pipeline())
+    unpatch(type(first).from_pipe(first))
+    assert "not patched" in report(first).parts["transformer"]

@@ -100,3 +100,11 @@ def test_errors_leave_the_target_as_it_was(rig):
     rig.twin.register_forward_hook(lambda *call: "done")
     with pytest.raises(TypeError, match="no tensor, array or picture"):
         verify(rig.twin, **rig.inputs)
+
+
+@pytest.mark.cpu_only("it is about the interpreter")
+def test_a_cpus_own_arithmetic_is_not_blamed_on_ditfuse(device):
+    rig = Rig(SAMPLES["flux2"].small(), device, torch.float32)
+    with backend("triton"):
+        found = verify(rig.twin, **rig.inputs)
+    assert not found.identical and "this CPU's own" in str(found) and "ditfuse's" not in str(found)

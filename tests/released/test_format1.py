@@ -88,7 +88,7 @@ def test_pickled_objects_and_functions(device):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the program was saved by torch 2.13")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the program was exported for a CPU")
+@pytest.mark.cpu_only("the program was exported for a CPU")
 def test_an_exported_program_runs_the_kernels():
     program = torch.export.load(FOLDER / "every_op.pt2")
     targets = {str(node.target) for node in program.graph.nodes}

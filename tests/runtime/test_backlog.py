@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,7 +27,6 @@ pytestmark = pytest.mark.usefixtures("auto_has_kernels")
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     monkeypatch.setattr(backlog, "PATIENCE", 3)
-    monkeypatch.setattr(backlog, "_met", set())
     with torch.no_grad(), as_on_gpu():
         yield
 
@@ -87,7 +87,7 @@ def test_a_wrong_kernel_is_found_when_the_step_ends(x, monkeypatch):
         with compiling_side_by_side():
             modulate(x, None, x), modulate(x, x)
             monkeypatch.setattr(selfcheck, "same_bits", lambda a, b: False)
-        monkeypatch.setattr(selfcheck, "_try", None)
+        monkeypatch.setattr(selfcheck, "trial", SimpleNamespace(ELEMENTS=0, elements=len))
         assert_same_bits(modulate(x, x), x * (1 + x))
     assert tally.fused == 1 and "differs from this PyTorch's" in next(iter(tally.reasons))
 
@@ -98,9 +98,9 @@ def test_an_interrupted_step_leaves_no_thread_and_no_unchecked_kernel(x, monkeyp
     with counting(), contextlib.suppress(KeyboardInterrupt), compiling_side_by_side():
         modulate(x, None, x), modulate(x, x)
         raise KeyboardInterrupt
-    assert (threading.active_count(), len(selfcheck._tried)) == (threads, 1)
+    assert (threading.active_count(), len(selfcheck.tried.verdicts)) == (threads, 1)
     modulate(x, x)
-    assert len(selfcheck._tried) == 2
+    assert len(selfcheck.tried.verdicts) == 2
 
 
 def _denoising(name, device):
@@ -134,7 +134,7 @@ def test_a_first_step_has_stocks_bits_and_checks_every_kernel(build, device, mon
     stock, call = build(device)
     twin, expected = patch(copy.deepcopy(stock)), call(stock)
     assert_same_bits(call(twin), expected)
-    first, checked = report(twin).fused, (dict(selfcheck._tried), dict(selfcheck._verdicts))
+    first, checked = report(twin).fused, dict(selfcheck.tried.verdicts)
     assert_same_bits(call(twin), expected)
     assert 0 < first < report(twin).fused - first and report(twin).reasons == {}
-    assert (selfcheck._tried, selfcheck._verdicts) == checked
+    assert selfcheck.tried.verdicts == checked

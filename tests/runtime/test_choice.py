@@ -64,7 +64,7 @@ def test_a_launch_error_is_not_swallowed(device, monkeypatch):
     monkeypatch.setattr(choice, "obstacle", lambda device, mode: None)
     monkeypatch.setattr(choice, "bind", lambda launch, device: failing)
     with pytest.raises(OSError, match="launch failed"):
-        gelu(torch.ones(2, device=device))
+        gelu(torch.ones(2, 64, device=device))
 
 
 def test_backends_nest_and_belong_to_their_thread(device):

@@ -4,9 +4,11 @@ import torch
 from ditfuse.ops.activation import ACTIVATIONS, gelu
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.norm import Norm
+from ditfuse.ops.reduction import has_pytorch_statistics as STATISTICS
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import modulate, residual_modulate
-from ditfuse.runtime import choice, selfcheck, trial
+from ditfuse.runtime import choice, evidence, selfcheck, settings, trial
+from ditfuse.runtime.experiment import NO_MEMORY
 from ditfuse.runtime.launch import variant
 from ditfuse.runtime.tally import counting
 from tests.support.bits import as_on_gpu, assert_same_bits, on_reference
@@ -38,8 +40,8 @@ def test_checks_once_and_leaves_the_random_state_alone(device, norm):
     x, state = maker(device, torch.bfloat16)(20, 128), torch.get_rng_state()
     with as_on_gpu(), counting() as tally:
         modulate(x, None, norm=norm), modulate(x[:17], x[0], norm=norm)
-    assert (tally.fused, tally.reasons, list(selfcheck._verdicts.values())) == (2, {}, [True])
-    assert len(selfcheck._tried) == 2 and None not in selfcheck._tried.values()
+    assert (tally.fused, tally.reasons, [*STATISTICS.verdicts.values()]) == (2, {}, [True])
+    assert [size > 0 for size in selfcheck.tried.verdicts.values()] == [True, True]
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -71,7 +73,8 @@ def test_inexact_keeps_the_kernel(device):
     with counting() as tally:
         modulate(torch.ones(2, 64, device=device), None, norm=Norm("layer"))
     choice.must_be_exact.reset(token)
-    assert (tally.fused, tally.reasons, selfcheck._verdicts, selfcheck._tried) == (1, {}, {}, {})
+    assert (tally.fused, tally.reasons, STATISTICS.verdicts) == (1, {}, {})
+    assert selfcheck.tried.verdicts == {}
 
 
 def test_activations_and_rotations_are_checked_too(device, monkeypatch):
@@ -87,9 +90,9 @@ def test_activations_and_rotations_are_checked_too(device, monkeypatch):
 
 def test_same_bits():
     x = torch.tensor([0.0, torch.nan, 1.0])
-    assert selfcheck.same_bits(x, x.clone())
+    assert evidence.same_bits(x, x.clone())
     for other in (x * -1, x.half(), x[None], torch.tensor([-0.0, torch.nan, 1.0])):
-        assert not selfcheck.same_bits(x, other)
+        assert not evidence.same_bits(x, other)
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "permuted rows", "offset", "stepped"])
@@ -114,12 +117,15 @@ def test_the_kernel_that_runs_is_the_one_that_was_tried(device, monkeypatch, nam
         assert launched == [] and any("misaligned" in reason for reason in tally.reasons)
         return
     assert launched[-1] == launched[-2]
-    assert selfcheck._tried[launched[-1], x.device] >= min(x.numel(), trial.ELEMENTS) / 4
+    size = selfcheck.tried.known(x.device, (launched[-1], settings.operators()))
+    assert size >= min(x.numel(), trial.ELEMENTS) / 4
 
 
 def test_a_large_call_is_tried_small_and_only_once(device, monkeypatch):
-    tried, attempt = [], selfcheck._try
-    monkeypatch.setattr(selfcheck, "_try", lambda *call: tried.append(attempt(*call)) or tried[-1])
+    tried, attempt = [], selfcheck.tried.run
+    monkeypatch.setattr(
+        selfcheck.tried, "run", lambda *a, **k: tried.append(attempt(*a, **k)) or tried[-1]
+    )
     x = maker(device, torch.bfloat16)(4 * trial.ELEMENTS // 128, 3, 128)[:, 0]
     with counting() as tally:
         modulate(x, x[0]), modulate(x[:40], x[0])
@@ -136,4 +142,33 @@ def test_no_memory_for_a_trial_means_pytorch_and_another_try(device, monkeypatch
             short.setattr(trial, "stand_in", exhausted)
             assert modulate(x, x).eq(2).all()
         modulate(x, x)
-    assert (tally.fused, tally.reasons) == (1, {f"modulate: {selfcheck.NO_MEMORY}": 1})
+    assert (tally.fused, tally.reasons) == (1, {f"modulate: {NO_MEMORY}": 1})
+
+
+def test_a_call_that_cannot_grow_is_tried_often_and_a_tiny_one_is_not_trusted(device, monkeypatch):
+    monkeypatch.setattr(trial, "_resizings", lambda *call: iter(()))
+    monkeypatch.setattr(evidence, "ENOUGH", 512)
+    compared, x = [], torch.ones(2, 64, device=device)
+    monkeypatch.setattr(selfcheck, "same_bits", lambda a, b: compared.append(a.numel()) or True)
+    with counting() as tally:
+        modulate(x[0, :4], 2.0), modulate(x, x, x)
+    assert (tally.fused, tally.reasons) == (1, {f"modulate: {evidence.TOO_SMALL}": 1})
+    assert sum(compared) >= 4 * 512  # So much for each kind of data.
+
+
+@pytest.mark.parametrize("name", ["auto", "triton"])
+@pytest.mark.parametrize("transform", ["jvp", "grad", "vmap"])
+def test_a_constant_inside_a_transform(device, transform, name):
+    constant, x = maker(device, torch.float32)(2, 4, 64)
+
+    def transformed(modulation):
+        def function(x):
+            return (x * modulation(constant, constant)).sum()
+
+        if transform == "jvp":
+            return torch.func.jvp(function, (x,), (x,))
+        return getattr(torch.func, transform)(function)(x)
+
+    with choice.backend(name), counting() as tally:
+        assert_same_bits(transformed(modulate), transformed(lambda a, b: a * (1 + b)))
+    assert (tally.fused, tally.reasons) == (1, {})

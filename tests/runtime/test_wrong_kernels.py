@@ -61,6 +61,13 @@ FAULTS = {
         "    mean, scale = statistics(tl.reshape(pairs, x.shape).to(tl.float32), numbers, NORM)",
         lambda x, wide: modulate(x, None, norm=Norm("layer")),
     ),
+    "ties that round away from zero": (
+        "row",
+        "row",
+        "store(out, tile, y)",
+        "store(out, tile, (y.to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True))",
+        lambda x, wide: modulate(x.float()[:, :1, :67], wide[:67], wide[:67], out_dtype=x.dtype),
+    ),
     "an activation that is not rounded": (
         "activation",
         "activation",

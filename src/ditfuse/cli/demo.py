@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ditfuse.patching.verification import now, side_by_side
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.calls import Config
 from ditfuse.samples.denoisers import Sample
 

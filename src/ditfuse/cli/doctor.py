@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import math
 import platform
 from collections.abc import Callable
 from importlib import metadata
@@ -12,15 +13,20 @@ from torch import Tensor
 
 from ditfuse.cli import libraries
 from ditfuse.ops.activation import gelu, swiglu
+from ditfuse.ops.block_formats import FORMATS, GGUF_FORMATS
 from ditfuse.ops.channel.call import CHANNEL, ChannelCall
 from ditfuse.ops.channel.group_norm import group_norm
+from ditfuse.ops.dequantise import DEQUANTISE
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import tokens_to_heads, tril
+from ditfuse.ops.low_rank import LOW_RANK
 from ditfuse.ops.norm import Norm
+from ditfuse.ops.quantise import QUANTISE
 from ditfuse.ops.reduction import plan_norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import modulate, residual_modulate
 from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime.evidence import same_bits, sample
 from ditfuse.runtime.tally import counting
 
 _REDUCERS = {
@@ -44,6 +50,22 @@ def _feature_maps(x: Tensor) -> list[Tensor]:
     return [group_norm(x, 8, activation="silu"), *CHANNEL(unit_length, (None,))]
 
 
+def _adapter(x: Tensor) -> list[Tensor]:
+    down, up = x[:, :32].contiguous(), x.t().contiguous()
+    return LOW_RANK((x, down, up, (32,), (0.5,)), (None,))
+
+
+def _stored_weights(x: Tensor, *formats: str) -> list[Tensor]:
+    blocks = {name: x.view(torch.uint8)[:, : 8 * FORMATS[name].size] for name in formats}
+    calls = [(data.contiguous(), name, x.dtype) for name, data in blocks.items()]
+    return [DEQUANTISE(call, (None,))[0] for call in calls]
+
+
+def _dynamic_fp8(x: Tensor) -> list[Tensor]:
+    calls = [(x, per_row, 0.0, math.inf) for per_row in (True, False)]
+    return [y for call in calls for y in QUANTISE(call, (None, None))]
+
+
 _FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
     "norms": lambda x: [modulate(x, None, norm=norm) for norm in _REDUCERS.values()],
     "modulation": lambda x: [*residual_modulate(x, x, x[0], x[1], x[2], norm=Norm("layer"))],
@@ -51,6 +73,10 @@ _FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
     "activations": lambda x: [swiglu(x), gelu(x), gelu(x, approximate="tanh")],
     "maps": _feature_maps,
     "layout": lambda x: [tokens_to_heads(x, 24), tril(x)],
+    "LoRA": _adapter,
+    "GGUF": lambda x: _stored_weights(x, *GGUF_FORMATS),
+    "fp8 storage": lambda x: _stored_weights(x, "e4m3fn", "e5m2"),
+    "dynamic FP8": _dynamic_fp8,
 }
 
 
@@ -78,7 +104,7 @@ def _examine(compute: Callable[[], list[Tensor]]) -> tuple[bool, str]:
         with counting() as tally:
             results = compute()
         with choice.backend("torch"):
-            right = all(map(selfcheck.same_bits, results, compute()))
+            right = all(map(same_bits, results, compute()))
     except Exception as error:  # This command exists to show such errors.
         return False, f"FAILED with {type(error).__name__}: {error}"
     reasons = "; ".join(dict.fromkeys(reason.partition(": ")[2] for reason in tally.reasons))
@@ -101,7 +127,7 @@ def run() -> int:
     accelerator = (
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     )
-    x = selfcheck.sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
+    x = sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
     mode = choice.current_backend.get()
     print(f"{'python':14}{platform.python_version()} on {platform.platform()}")
     for package in ("ditfuse", "torch", "triton", *libraries.LIBRARIES):

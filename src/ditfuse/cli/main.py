@@ -44,7 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="ditfuse", description="Fused kernels for diffusion models."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="show versions, and check each kernel against this PyTorch")
+    commands.add_parser(
+        "doctor", help="show versions, and check each kind of kernel against this PyTorch"
+    )
     options = commands.add_parser(
         "demo", help="make a picture with a stock and a patched pipeline, and compare"
     )

@@ -1,18 +1,16 @@
 """Runs a graph without side effects, and compares all that two runs have done."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ditfuse.dynamo.draws import PrivateDraws
 from ditfuse.dynamo.nodes import layout
-from ditfuse.runtime import randomness
+from ditfuse.runtime.evidence import same_bits
 from ditfuse.runtime.overlap import has_storage
-from ditfuse.runtime.selfcheck import same_bits
-
-Devices = Sequence[torch.device]
 
 
 def copies(inputs: Sequence[Any], written: Collection[int]) -> list[Any]:
@@ -41,20 +39,25 @@ def copies(inputs: Sequence[Any], written: Collection[int]) -> list[Any]:
     return [copy(place, x) for place, x in enumerate(inputs)]
 
 
-def outcome(
-    results: Any, inputs: Sequence[Any], written: Collection[int], devices: Devices
-) -> list[Any]:
-    """What a run has just returned, written and drawn."""
-    return [*tree_leaves(results), *(inputs[p] for p in written), *randomness.state(devices)]
+def outcome(results: Any, inputs: Sequence[Any], written: Collection[int]) -> list[Any]:
+    """What a run has just returned and written."""
+    return [*tree_leaves(results), *(inputs[place] for place in written)]
+
+
+def draws(run: Callable[..., Any], inputs: Sequence[Any], written: Collection[int]) -> bool:
+    with PrivateDraws() as private:
+        run(*copies(inputs, written))
+    return bool(private.generators)
 
 
 def on_the_side(
-    run: Callable[..., Any], inputs: Sequence[Any], written: Collection[int], devices: Devices
+    run: Callable[..., Any], inputs: Sequence[Any], written: Collection[int], drawing: bool | None
 ) -> list[Any]:
-    """The outcome of a run that leaves the inputs and the random state as they are."""
-    inputs = copies(inputs, written)
-    with randomness.kept(devices):
-        return outcome(run(*inputs), inputs, written, devices)
+    """The outcome of a run that leaves the inputs and the random state alone, and what it drew."""
+    inputs, private = copies(inputs, written), PrivateDraws()
+    with private if drawing else contextlib.nullcontext():
+        results = run(*inputs)
+    return outcome(results, inputs, written) + [g.get_state() for g in private.generators.values()]
 
 
 def _same(a: Any, b: Any) -> bool:

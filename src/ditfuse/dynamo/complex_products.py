@@ -3,6 +3,7 @@
 Which products PyTorch fuses into its sums depends on its build, so each form is tried.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ditfuse.dynamo import nodes, pointwise
 from ditfuse.dynamo.nodes import Caller, aten, is_call, value
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime import settings
+from ditfuse.runtime.evidence import same_bits
+from ditfuse.runtime.experiment import Postponed, experiment
 
 MUL = aten.mul.Tensor
 
@@ -35,8 +38,8 @@ def _product(call: Caller, pairs: Any, table: Any, real: Caller, imaginary: Call
     return call(aten.stack.default, parts, -1)
 
 
-@functools.cache
-def _eagers_sums(device: torch.device, *dtypes: torch.dtype) -> tuple[Caller, ...]:
+@experiment(settings.operators)
+def eagers_sums(device: torch.device, *dtypes: torch.dtype) -> tuple[Caller, ...]:
     """The sums that give eager's real and imaginary part, for these real dtypes. Else fewer."""
 
     def forms(pairs: Any, table: Any) -> list[Any]:
@@ -83,7 +86,9 @@ def write_out(graph: fx.Graph) -> None:
     for result in graph.find_nodes(op="call_function", target=aten.view_as_real.default):
         if operands := _operands(result):
             dtypes = [value(operand).dtype.to_real() for operand in operands]
-            sums = _eagers_sums(value(result).device, *dtypes) if torch.half not in dtypes else ()
+            sums: tuple[Caller, ...] = ()
+            with contextlib.suppress(Postponed):
+                sums = () if torch.half in dtypes else eagers_sums(value(result).device, *dtypes)
             if len(sums) == 2:
                 call = functools.partial(nodes.call_before, result)
                 product = _product(call, *operands, *sums)

@@ -10,17 +10,13 @@ from torch import Tensor, fx
 from ditfuse.dynamo import check
 from ditfuse.dynamo.lowering import lowered
 from ditfuse.dynamo.nodes import copied, value
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from ditfuse.runtime.evidence import bits
 
 
 def _checksum(x: Tensor) -> Tensor:
     """It stands for a tensor, since all of a model's intermediate results would not fit."""
-    x = torch.view_as_real(x) if x.is_complex() else x
-    if x.is_floating_point():
-        x = torch.where(x.isnan(), 0, x).view(_INTEGERS[x.element_size()])
-    bits = x.long()
-    return (bits * bits + bits).sum()  # Squared, so that errors up and down do not cancel.
+    own = bits(torch.where(x.isnan(), 0, x) if x.is_floating_point() else x).long()
+    return (own * own + own).sum()  # Squared, so that errors up and down do not cancel.
 
 
 def _with_checksums(graph: fx.GraphModule) -> tuple[fx.GraphModule, list[fx.Node]]:
@@ -47,13 +43,13 @@ def _described(node: fx.Node) -> str:
     return f"`{name}`" + "".join(f" ({file}:{line})" for file, line in frames[-1:])
 
 
-def first_difference(graph: fx.GraphModule, inputs: Sequence[Any], devices: check.Devices) -> str:
+def first_difference(graph: fx.GraphModule, inputs: Sequence[Any], drawing: bool | None) -> str:
     """Compiles the graph once more, with a checksum after each operation."""
     tapped, operations = _with_checksums(graph)
     try:
         compiled = lowered(copied(tapped), inputs)
         found, expected = (
-            check.on_the_side(run, inputs, compiled.written, devices)
+            check.on_the_side(run, inputs, compiled.written, drawing)
             for run in (compiled.run, tapped.forward)
         )
     except Exception as error:  # A failed search must not fail the user's call.

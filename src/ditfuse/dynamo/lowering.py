@@ -8,7 +8,6 @@ from functorch.compile import aot_module_simplified, make_boxed_func
 from torch import Tensor, fx, nn
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 from ditfuse.dynamo import (
     activations,
@@ -20,7 +19,7 @@ from ditfuse.dynamo import (
     pointwise,
     respelling,
 )
-from ditfuse.dynamo.nodes import value
+from ditfuse.dynamo.nodes import main_device, value
 from ditfuse.dynamo.operators import Role, role
 from ditfuse.dynamo.whole import keep_whole
 
@@ -46,12 +45,6 @@ def rewrite(graph: fx.Graph, device: torch.device) -> None:
             opaque.hide(node)
 
 
-def _main_device(graph: fx.Graph) -> torch.device:
-    tensors = tree_leaves([value(node) for node in graph.nodes])
-    devices = (tensor.device for tensor in tensors if isinstance(tensor, Tensor))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
 def lowered(graph: fx.GraphModule, inputs: Sequence[Any]) -> Lowered:
     """It uses up `graph`."""
     context = TracingContext.try_get() or TracingContext(FakeTensorMode())
@@ -61,7 +54,7 @@ def lowered(graph: fx.GraphModule, inputs: Sequence[Any]) -> Lowered:
         nonlocal writes
         assert context.fw_metadata is not None
         writes = any(info.mutates_data for info in context.fw_metadata.input_info)
-        device = _main_device(operators.graph)
+        device = main_device(operators.graph)
         rewrite(operators.graph, device)
         direct.hide_our_ops(operators.graph)
         operators.recompile()

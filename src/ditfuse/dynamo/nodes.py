@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from ditfuse.runtime.call import KERNEL_DTYPES
 
@@ -28,6 +29,12 @@ def value(node: object) -> Any:
     if not isinstance(node, fx.Node):
         return node
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def main_device(graph: fx.Graph) -> torch.device:
+    tensors = tree_leaves([value(node) for node in graph.nodes])
+    devices = (tensor.device for tensor in tensors if isinstance(tensor, Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def is_kernel_operand(node: object) -> bool:

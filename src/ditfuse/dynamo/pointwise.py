@@ -7,7 +7,7 @@ compiled and compared with eager's result on this device, on every 16-bit value.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ditfuse.dynamo import nodes
 from ditfuse.dynamo.nodes import aten, value
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime import settings
+from ditfuse.runtime.evidence import Noise, same_bits
+from ditfuse.runtime.experiment import Postponed, experiment
 
 OPTIONS = {
     # Round where eager code rounds, and merge no product into a sum.
@@ -38,6 +40,7 @@ OPTIONS = {
     "alignment_asserts": False,
 }
 _PATTERNS = 2**16
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 def has_inductor(device: torch.device) -> bool:
@@ -104,25 +107,33 @@ class Kind:
         kwargs = tuple((k, general(len(args), item)) for k, item in node.kwargs.items())
         return cls(node.target, args, kwargs, repr((args, kwargs)))
 
-
-_is_exact: dict[Kind, bool] = {}
+    def with_its_fp32_form(self) -> list["Kind"]:
+        """Several operands cannot take every value, and 16 bits would hide a contraction."""
+        if sum(isinstance(x, Operand) and x.dtype.is_floating_point for x in self.args) < 2:
+            return [self]
+        wide = tuple(
+            replace(x, dtype=torch.float32) if isinstance(x, Operand) and x.dtype in _HALVES else x
+            for x in self.args
+        )
+        return [self, replace(self, args=wide, spelling=repr((wide, self.kwargs)))]
 
 
 def values_for(operand: Operand) -> Tensor:
-    """Every 16-bit value, in an order of its own for each place, and then ordinary numbers."""
+    """Every 16-bit value, in an order of its own for each place, then ordinary numbers and ties."""
     generator = torch.Generator().manual_seed(operand.place)
     noise = 3 * torch.randn(2 * _PATTERNS, generator=generator, device="cpu", dtype=torch.float64)
     if not operand.has_axes:
         x = noise[0].abs() + 1
     elif operand.dtype.is_floating_point:
         patterns = torch.randperm(_PATTERNS, generator=generator, device="cpu").to(torch.int16)
-        x = torch.cat([patterns.view(torch.bfloat16), patterns.view(torch.float16), noise])
+        ties = Noise(noise.device, operand.place).on_ties(noise[:_PATTERNS].float())
+        x = torch.cat([*map(patterns.view, _HALVES), noise[_PATTERNS:], ties])
     else:
         x = torch.cat([noise, noise**7]) * (noise.repeat(2) > -1)
     return x.to(operand.dtype).to(operand.device)
 
 
-def _try(kinds: Sequence[Kind]) -> list[bool]:
+def _try(kinds: Sequence[Kind]) -> dict[Kind, bool]:
     """All in one graph, since a compilation takes seconds."""
     graph, operands = fx.Graph(), list[Operand]()
 
@@ -143,12 +154,26 @@ def _try(kinds: Sequence[Kind]) -> list[bool]:
     with outside_the_trace():
         inputs = [values_for(operand) for operand in operands]
         expected = module(*inputs)
-        return list(map(same_bits, by_inductor(module, inputs)(*inputs), expected))
+        return dict(zip(kinds, map(same_bits, by_inductor(module, inputs)(*inputs), expected)))
+
+
+@experiment(settings.operators)
+def is_exact(device: torch.device, kind: Kind, *, batch: Callable[[], dict[Kind, bool]]) -> bool:
+    return (batch() if kind in batch() else _try([kind]))[kind]
 
 
 def inexact(calls: Sequence[fx.Node]) -> set[fx.Node]:
-    """Those of the pointwise calls for which Inductor does not give eager's bits."""
-    kinds = {node: Kind.of(node) for node in calls if has_inductor(value(node).device)}
-    if untried := [kind for kind in dict.fromkeys(kinds.values()) if kind not in _is_exact]:
-        _is_exact.update(zip(untried, _try(untried)))
-    return {node for node in calls if node not in kinds or not _is_exact[kinds[node]]}
+    """Those of the pointwise calls for which Inductor is not known to give eager's bits."""
+    questions = {
+        node: [(value(node).device, kind) for kind in Kind.of(node).with_its_fp32_form()]
+        for node in calls
+        if has_inductor(value(node).device)
+    }
+    asked = dict.fromkeys(question for own in questions.values() for question in own)
+    untried = [kind for device, kind in asked if is_exact.known(device, kind) is None]
+    batch = functools.cache(lambda: _try(untried))
+    with contextlib.suppress(Postponed):
+        for question in asked:
+            is_exact(*question, batch=batch)
+    exact = {node for node, own in questions.items() if all(is_exact.known(*q) for q in own)}
+    return set(calls) - exact

@@ -1,5 +1,6 @@
 """Writes pointwise operations in other words, where Inductor gives a zero the wrong sign."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,9 @@ from torch import fx
 
 from ditfuse.dynamo import nodes, pointwise
 from ditfuse.dynamo.nodes import Caller, aten, value
-from ditfuse.runtime.selfcheck import same_bits
+from ditfuse.runtime import settings
+from ditfuse.runtime.evidence import same_bits
+from ditfuse.runtime.experiment import Postponed, experiment
 
 Spelling = Callable[[Caller, Any], Any]
 
@@ -27,19 +30,19 @@ _SPELLINGS: dict[Any, list[Spelling]] = {
 }
 
 
-@functools.cache
-def _eagers_spelling(op: Any, dtype: torch.dtype, device: torch.device) -> Spelling | None:
+@experiment(settings.operators)
+def eagers_spellings(device: torch.device, op: Any, dtype: torch.dtype) -> list[Spelling]:
     with pointwise.outside_the_trace():
         x = pointwise.values_for(pointwise.Operand(0, dtype, device, True))
-        exact = (own for own in _SPELLINGS[op] if same_bits(own(nodes.call_now, x), op(x)))
-        return next(exact, None)
+        return [own for own in _SPELLINGS[op] if same_bits(own(nodes.call_now, x), op(x))]
 
 
 def respell(graph: fx.Graph) -> None:
     for op in _SPELLINGS:
         for node in graph.find_nodes(op="call_function", target=op):
             y = value(node)
-            suits = nodes.is_kernel_operand(node) and pointwise.has_inductor(y.device)
-            if suits and (spelling := _eagers_spelling(op, y.dtype, y.device)):
-                call = functools.partial(nodes.call_before, node)
-                nodes.substitute(node, spelling(call, *node.args))
+            if nodes.is_kernel_operand(node) and pointwise.has_inductor(y.device):
+                with contextlib.suppress(Postponed):
+                    for spelling in eagers_spellings(y.device, op, y.dtype)[:1]:
+                        call = functools.partial(nodes.call_before, node)
+                        nodes.substitute(node, spelling(call, *node.args))

@@ -53,8 +53,8 @@ _STAND_INS: dict[object, Any] = {
 def keep_whole(graph: fx.GraphModule) -> None:
     """Edits Dynamo's graph. A call whose dtype autocast has changed is left to the tracer."""
     for node in graph.graph.nodes:
-        if node.op == "call_function" and node.target in _STAND_INS and node.args:
-            x = node.args[0]
+        if node.op == "call_function" and node.target in _STAND_INS:
+            x = node.args[0] if node.args else node.kwargs.get("input")
             if is_kernel_operand(x) and value(x).dtype == value(node).dtype:
                 node.target = _STAND_INS[node.target]
     graph.recompile()

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ditfuse.kernels.stages.addressing import divide_index, row_offset, within
-from ditfuse.kernels.stages.arithmetic import divide, quick_divide
+from ditfuse.kernels.stages.arithmetic import divide, quick_divide, to_fp8
 
 FP8_MAX = tl.constexpr(448.0)
 
@@ -89,5 +89,4 @@ def quantise_kernel(
             y = quick_divide(y, scale)
         else:
             y = divide(y, scale)
-        y = y.to(out[0].dtype.element_ty)  # This conversion saturates.
-        tl.store(out[0] + rows[0].to(tl.int64) * width + column, y, mask=present)
+        tl.store(out[0] + rows[0].to(tl.int64) * width + column, to_fp8(y), mask=present)

@@ -31,21 +31,26 @@ def _normalise(
 
 
 @triton.jit
+def _choice(index: tl.tuple, choices: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    """A bad index stops the kernel as it stops PyTorch's, so the host need not wait to see it."""
+    choice = tl.load(index[0] + row_offset(index[1], tile[0]), mask=tile[3], other=0).to(tl.int64)
+    known = (choice >= 0) & (choice < choices)
+    tl.device_assert(known, "index out of range")
+    return tl.where(known, choice, 0)
+
+
+@triton.jit
 def _parameter(
     operand: tl.tuple,
     table: "tl.tuple | None",
-    index: "tl.tuple | None",
-    choices: tl.tensor,
+    choice: "tl.tensor | None",
     tile: tl.tuple,
     FORM: tl.constexpr,
 ) -> tl.tensor:
     if FORM == "picked":
-        rows_present = tile[3]
-        choice = tl.load(index[0] + row_offset(index[1], tile[0]), mask=rows_present).to(tl.int64)
-        known = (choice >= 0) & (choice < choices)
         # A picked operand's last stride steps from one choice to the next.
         pointers = address(operand, tile) + choice * operand[1][len(tile[0]) + 1]
-        values = tl.load(pointers, mask=tile[2] & known, other=float("nan"))
+        values = tl.load(pointers, mask=tile[2])
     elif FORM == "broadcast":
         values = load(operand, tile)
     else:
@@ -112,6 +117,9 @@ def row_kernel(
 ) -> None:
     tile = locate(extent, ROWS, COLUMNS, VECTOR)
     y = load(x, tile)
+    choice = None
+    if index is not None:
+        choice = _choice(index, choices, tile)
 
     if update is not None:
         branch = load(update, tile)
@@ -122,7 +130,7 @@ def row_kernel(
                 branch, update_weight, update_bias, tile, update_numbers, UPDATE_NORM
             )
         if gate is not None:
-            factor = _parameter(gate, gate_table, index, choices, tile, GATE)
+            factor = _parameter(gate, gate_table, choice, tile, GATE)
         if gate is None:
             y = add(y, branch)
         elif ADDCMUL:
@@ -138,13 +146,13 @@ def row_kernel(
         if NORM is not None:
             y = _normalise(y, weight, bias, tile, numbers, NORM)
         if scale is not None:
-            factor = _parameter(scale, scale_table, index, choices, tile, SCALE)
+            factor = _parameter(scale, scale_table, choice, tile, SCALE)
             if PLUS_ONE:
                 factor += 1.0
             if not ADDCMUL or shift is None:
                 y = _apply(y, factor, SCALE, MULTIPLY=True)
         if shift is not None:
-            offset = _parameter(shift, shift_table, index, choices, tile, SHIFT)
+            offset = _parameter(shift, shift_table, choice, tile, SHIFT)
             if ADDCMUL and scale is not None:
                 y = _addcmul(offset, y, factor)
             else:

@@ -3,7 +3,7 @@
 The library picks the order of a matrix product by its shape, so each shape is compared first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from ditfuse.ops import checks
 from ditfuse.ops.row.call import GATED_RESIDUAL, row_fields
-from ditfuse.runtime import choice
+from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Outs, Plan, Probe, Result, Shape
+from ditfuse.runtime.evidence import Noise, rounds, rounds_of_factors, same_bits
+from ditfuse.runtime.experiment import experiment
 from ditfuse.runtime.launch import (
     VECTOR_BYTES,
     Integer,
@@ -46,6 +48,10 @@ class LowRankCall(NamedTuple):
     up: Tensor
     ranks: tuple[int, ...]
     scalings: tuple[float, ...]
+
+    @staticmethod
+    def settings() -> Hashable:
+        return settings.products()
 
     def labels(self) -> Sequence[str]:
         return "x", "down", "up"
@@ -79,7 +85,7 @@ class LowRankCall(NamedTuple):
         rows, columns = x.numel() // x.shape[-1], x.shape[-1]
         dense = all(tensor.is_contiguous() for tensor in (*self[:3], *outs))
         fits = FEWEST_ROWS <= rows < 2**30 and sum(map(padded, self.ranks)) <= MOST_RANKS
-        if not (dense and fits and x.element_size() == 2):
+        if not (dense and fits and rounds(x.numel()) and x.element_size() == 2):
             return Plan(None, in_parts=_products_first)
         probes = [
             Probe(f"product of rank {rank}", has_pytorch_product, (rows, columns, rank, x.dtype))
@@ -113,21 +119,19 @@ def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]
     yield [(*ones, rows, columns), (*ones, rows, ranks), (columns, ranks)]
 
 
+@experiment(settings.products)
 def has_pytorch_product(
     device: torch.device, rows: int, columns: int, rank: int, dtype: torch.dtype
 ) -> bool:
-    """Half of the sums cancel, and leave the rounding errors that show an order of addition."""
-    generator = torch.Generator(device).manual_seed(0)
-    down, up = (
-        torch.randn(count, rank, generator=generator, device=device).to(dtype)
-        for count in (rows, columns)
-    )
-    half = rank // 2
-    down[:, half : 2 * half], up[::2, half : 2 * half] = down[:, :half], -up[::2, :half]
-    y = down.new_zeros(rows, columns)
-    launch = _launch(LowRankCall(y, down, up, (rank,), (1.0,)), y)
-    choice.bind(launch, device)([tensor.data_ptr() for tensor in (y, down, up, y)])
-    return torch.equal(y, F.linear(down, up))
+    noise, turns = Noise(device), rounds_of_factors(rows * columns, (columns, rank))
+    for turn in range(turns):
+        down, up, _ = noise.factors((rows, rank), (columns, rank), dtype, turn)
+        y = down.new_full((rows, columns), -0.0)  # It leaves a product's zero its sign.
+        launch = _launch(LowRankCall(y, down, up, (rank,), (1.0,)), y)
+        choice.bind(launch, device)([tensor.data_ptr() for tensor in (y, down, up, y)])
+        if not same_bits(y, F.linear(down, up)):
+            return False
+    return turns > 0
 
 
 def _products_first(call: LowRankCall, outs: Outs) -> list[Tensor]:

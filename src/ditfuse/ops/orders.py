@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ditfuse.runtime.selfcheck import is_capturing, sample
+from ditfuse.runtime import settings
+from ditfuse.runtime.evidence import same_bits, sample
+from ditfuse.runtime.experiment import Postponed, experiment
 
 Order = TypeVar("Order")
 
@@ -72,8 +73,6 @@ GROUP_ORDERS = {
 }
 """How `group_norm` computes, and what `_group_norm` gives."""
 
-_chosen: dict[tuple[object, ...], Any] = {}
-
 
 def _row(values: list[float], device: torch.device) -> Tensor:
     return torch.tensor([values], dtype=torch.float32, device=device)
@@ -105,15 +104,13 @@ def _matching(table: dict[Order, Any], found: object) -> Order:
     return next((order for order, known in table.items() if known == found), next(iter(table)))
 
 
-def _remembered(
-    device: torch.device, ask: Callable[[], Order], unasked: Order, *key: object
-) -> Order:
-    if (device, *key) not in _chosen:
-        if device.type != "cuda" or is_capturing(device):
-            return unasked
-        with torch.autocast(device.type, enabled=False), _disable_current_modes():
-            _chosen[(device, *key)] = ask()
-    return _chosen[(device, *key)]
+@experiment(settings.operators)
+def _asked(device: torch.device, ask: Callable[..., Any], *arguments: Any) -> Any:
+    return ask(device, *arguments)
+
+
+def _order(device: torch.device, ask: Callable[..., Order], *arguments: object) -> Order:
+    return _asked(device, ask, *arguments) if device.type == "cuda" else ASSUMED[ask]
 
 
 def ask_merge(device: torch.device) -> str:
@@ -128,38 +125,52 @@ def ask_group_order(device: torch.device) -> GroupOrder:
     return _matching(GROUP_ORDERS, _group_norm(device))
 
 
+def _ask_idle_warps(device: torch.device, width: int) -> bool:
+    """That shows only on a huge mean, whose square overflows in the merge with an idle warp's."""
+    return bool(F.layer_norm(_row([1e30] * width, device), [width]).cpu().isnan().all())
+
+
+def _ask_mixed_rms(device: torch.device) -> bool:
+    x = sample(64, 1024, torch.float32, device)
+    weight = x[0].bfloat16()
+    by_mean = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+    return same_bits(F.rms_norm(x, [1024], weight, 1e-6), by_mean)
+
+
+ASSUMED: dict[object, Any] = {
+    ask_merge: next(iter(MERGES)),
+    ask_erf: next(iter(ERFS)),
+    ask_group_order: [*GROUP_ORDERS][-1],  # It keeps channels innermost, as other devices do.
+    _ask_idle_warps: True,
+    _ask_mixed_rms: True,
+}
+"""The answers for a device that is no GPU."""
+
+
 def group_order(device: torch.device) -> GroupOrder:
-    """Other devices get the newest order, because it keeps channels innermost as they do."""
-    return _remembered(device, lambda: ask_group_order(device), [*GROUP_ORDERS][-1], "group")
+    """A result's layout cannot wait for the answer. Its kernel waits for the self-check anyway."""
+    try:
+        return _order(device, ask_group_order)
+    except Postponed:
+        return ASSUMED[ask_group_order]
 
 
 def merge(device: torch.device) -> str:
-    return _remembered(device, lambda: ask_merge(device), next(iter(MERGES)), "merge")
+    return _order(device, ask_merge)
 
 
 def erf(device: torch.device) -> Erf:
-    return _remembered(device, lambda: ask_erf(device), next(iter(ERFS)), "erf")
+    return _order(device, ask_erf)
 
 
 def has_idle_warps(device: torch.device, width: int) -> bool:
-    """Whether `layer_norm` starts more warps than a row of 128 or 256 needs.
-
-    That shows only on a huge mean, whose square overflows when it is merged with an idle warp's.
-    """
-
-    def ask() -> bool:
-        return bool(F.layer_norm(_row([1e30] * width, device), [width]).cpu().isnan().all())
-
-    return _remembered(device, ask, True, "idle warps", width)
+    """Whether `layer_norm` starts more warps than a row of 128 or 256 needs."""
+    return _order(device, _ask_idle_warps, width)
 
 
 def mixed_rms_is_by_mean(device: torch.device) -> bool:
-    """Whether `rms_norm` of fp32 input with a 16-bit weight adds as `pow(2).mean` does."""
-
-    def ask() -> bool:
-        x = sample(64, 1024, torch.float32, device)
-        weight = x[0].bfloat16()
-        by_mean = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
-        return torch.equal(F.rms_norm(x, [1024], weight, 1e-6), by_mean)
-
-    return _remembered(device, ask, True, "mixed rms")
+    """Whether `rms_norm` of fp32 input with a 16-bit weight is known to add as `mean` does."""
+    try:
+        return _order(device, _ask_mixed_rms)
+    except Postponed:
+        return False

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ditfuse.ops import orders
 from ditfuse.ops.norm import Norm
-from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Probe
+from ditfuse.runtime.evidence import same_bits, sample
+from ditfuse.runtime.experiment import experiment
 from ditfuse.runtime.launch import (
     TILE_ELEMENTS,
     VECTOR_BYTES,
@@ -140,16 +142,17 @@ def kernel_statistics(x: Tensor, stage: NormStage, numbers: tuple[float, float])
     return out
 
 
+@experiment(settings.operators)
 def has_pytorch_statistics(
     device: torch.device, stage: NormStage, dtype: torch.dtype, rows: int
 ) -> bool:
     """Compares fp32 statistics: 16-bit outputs would show a few differences in a million."""
     width = stage.width
-    x = selfcheck.sample(math.ceil(_PROBE_ROWS / rows) * rows, width, dtype, device)
+    x = sample(math.ceil(_PROBE_ROWS / rows) * rows, width, dtype, device)
     mean, scale = kernel_statistics(x, stage, (_PROBE_EPS, mean_factor(rows, width))).cpu().T
     if stage.kind == "layer":
         _, true_mean, true_scale = torch.native_layer_norm(x, [width], None, None, _PROBE_EPS)
-        if not selfcheck.same_bits(mean, true_mean.flatten()):
+        if not same_bits(mean, true_mean.flatten()):
             return False
     elif stage.tree:
         means = torch.cat([part.pow(2).mean(-1) for part in x.split(rows)])
@@ -158,4 +161,4 @@ def has_pytorch_statistics(
         true_scale = torch._fused_rms_norm(x, [width], None, _PROBE_EPS)[1]
     else:
         return False
-    return selfcheck.same_bits(scale, true_scale.flatten())
+    return same_bits(scale, true_scale.flatten())

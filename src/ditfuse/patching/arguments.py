@@ -25,6 +25,12 @@ Maps = Annotated[Tensor, Axes(4, 5)]
 Floats = Annotated[Tensor, Axes(1, 8)]
 
 
+def first_parameter(method: Any) -> str:
+    """The name of that after `self`, if it has one that can be given as a keyword."""
+    parameters = [*inspect.signature(method).parameters.values()][1:2] if method else []
+    return next((p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD), "")
+
+
 class Signature:
     """The arguments that a recipe takes after its module."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ditfuse.patching import forwards, steps
-from ditfuse.patching.arguments import Signature
+from ditfuse.patching.arguments import Signature, first_parameter
 from ditfuse.patching.forwards import MARK, Method
 from ditfuse.patching.skipping import Reviewed
 from ditfuse.patching.steps import Arguments, Keywords, current_step
@@ -64,6 +64,8 @@ class Recipe(Reviewed):
 
     def __call__(self, fused: Method) -> "Recipe":
         self.fused, self.signature = fused, Signature(fused)
+        self.first_keyword = first_parameter(getattr(self.owner, self.method, None))
+        """Stock's name for the first argument. One recipe may serve classes that differ in it."""
         keys: list[type | None] = [*self._processors] or [None]
         _RECIPES.setdefault((self.owner, self.method), {}).update(dict.fromkeys(keys, self))
         return self
@@ -84,6 +86,9 @@ def _attempt(
         )
     if not (type(module) is recipe.stock_class or recipe.inherited) or recipe.differs(module):
         return Declined("its code differs from the code that the recipe restates")
+    if not args and recipe.first_keyword in kwargs:
+        kwargs = dict(kwargs)
+        args = (kwargs.pop(recipe.first_keyword),)
     reason = steps.mode_obstacle() or recipe.signature.mismatch(args, kwargs)
     if torch.is_grad_enabled() and not (frozen or reason):
         reason = steps.gradient_obstacle(module, args, kwargs)

@@ -64,7 +64,6 @@ def report(pipeline_or_model: object) -> Report:
     calls = _calls_of(known)
     for model in models:
         if state := vars(model).get(MARK):
-            state.adopt(model)
             unpatched.update(_modules_left_out(model, state))
         elif calls is None or search.families_in(model) & search.DENOISERS.keys():
             # One who has patched only the denoiser has left the other parts alone on purpose.

@@ -79,6 +79,13 @@ def is_altered(module: nn.Module) -> bool:
     return reviewed is not None and reviewed.differs(module)
 
 
+def runs_unknown_code(module: nn.Module) -> bool:
+    parts = (module, module.__dict__.get("processor", module))
+    return is_altered(module) or not all(
+        type(p).__module__.startswith(FAMILIAR_CODE) for p in parts
+    )
+
+
 def may_skip(module: nn.Module, stock_class: type) -> bool:
     """Whether calling `module` runs the reviewed forward of `stock_class`, and nothing else."""
     return type(module) is stock_class and stock_class in _REVIEWED and not is_altered(module)

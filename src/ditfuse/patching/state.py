@@ -43,9 +43,9 @@ class Patch:
 
     def refresh(self, model: nn.Module) -> None:
         """Brings the patch up to date with its model. It runs before each step, so it is quick."""
-        if (outline := _outline(model)) != self.outline:
+        if _outline(model) != self.outline:
             self.adopt(model)
-            self.outline, self.hooks_made = outline, -1
+            self.outline, self.hooks_made = _outline(model), -1
         else:
             self._intercept()  # Other code may have assigned to a class's forward since.
         transposes = any(f.dense_streams and f.model is type(model) for f in self.loaded_families())
@@ -148,14 +148,20 @@ def _restore_unneeded_classes() -> None:
 
 
 def _outline(model: nn.Module) -> int:
-    """A hash of the model's children and theirs, which its blocks are among.
+    """A hash of the model's modules, down to the marked blocks in its lists.
 
     It also changes when a library of layers is first imported.
-    Walking all of its modules would cost a short step several percent.
+    Walking the insides of those blocks too would cost a short step several percent.
     """
-    children = [child for child in model._modules.values() if child is not None]
-    inner = [module for child in children for module in child._modules.values()]
-    return hash((id(model), len(search.layer_recipes()), *map(id, children), *map(id, inner)))
+    found, opened = [model], {model}
+    for parent in found:
+        listed = isinstance(parent, nn.ModuleList)
+        for child in parent._modules.values():
+            if child is not None and child not in opened:
+                opened.add(child)
+                if not (listed and MARK in child.__dict__):
+                    found.append(child)
+    return hash((len(search.layer_recipes()), frozenset(map(id, opened))))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from ditfuse.patching.forwards import GRAPHS, MARK, Method
-from ditfuse.patching.skipping import FAMILIAR_CODE, is_altered
+from ditfuse.patching.skipping import runs_unknown_code
 from ditfuse.patching.views import one_step
 from ditfuse.runtime import choice
 from ditfuse.runtime.backlog import compiling_side_by_side
@@ -74,16 +74,9 @@ def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str 
         return None
     if any(parameter.requires_grad for parameter in module.parameters()):
         return "gradients are needed"
-    if any(_runs_unknown_code(inner) for inner in module.modules()):
+    if any(runs_unknown_code(inner) for inner in module.modules()):
         return "gradients are enabled, and a hook or unknown module may start them"
     return None
-
-
-def _runs_unknown_code(module: nn.Module) -> bool:
-    parts = (module, module.__dict__.get("processor", module))
-    return is_altered(module) or not all(
-        type(p).__module__.startswith(FAMILIAR_CODE) for p in parts
-    )
 
 
 def run(

@@ -19,8 +19,9 @@ from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.replay.graphs import Graphs
 from ditfuse.patching.reporting import Report, report
 from ditfuse.runtime.buffers import copy_of
+from ditfuse.runtime.choice import interpreting
+from ditfuse.runtime.evidence import same_bits
 from ditfuse.runtime.operator import is_plain
-from ditfuse.runtime.selfcheck import same_bits
 from ditfuse.runtime.tally import Tally
 
 
@@ -35,6 +36,8 @@ class Verification:
     """Of the patched calls alone."""
     stock_repeats: bool
     """Whether two stock calls were identical."""
+    interpreted: bool = False
+    """Kernels ran on a CPU, in Triton's interpreter."""
 
     def __str__(self) -> str:
         stock, patched = self.stock_seconds, self.patched_seconds
@@ -49,6 +52,8 @@ class Verification:
         return "\n".join([*lines, str(self.report)])
 
     def blame(self) -> str:
+        if self.stock_repeats and self.interpreted:
+            return "The kernels follow a GPU's arithmetic, and stock has used this CPU's own."
         if self.stock_repeats:
             return "Stock repeats itself, so the difference is ditfuse's. Please report it."
         return "Stock differs from itself too, so this call cannot be compared."
@@ -95,7 +100,10 @@ def side_by_side(
         patched, patched_seconds = run("patched")
         counts = report(target)
     identical = all(verdicts) and _same(patched, stock)
-    return Verification(identical, stock_seconds, patched_seconds, counts, stock_repeats)
+    interpreted = interpreting() and counts.fused > 0
+    return Verification(
+        identical, stock_seconds, patched_seconds, counts, stock_repeats, interpreted
+    )
 
 
 def now() -> float:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ditfuse.runtime import choice, selfcheck, trial
 from ditfuse.runtime.call import Call, Plan, Probe, tensors_of
+from ditfuse.runtime.experiment import Postponed, apart, is_capturing
 from ditfuse.runtime.launch import Launch, variant
 from ditfuse.runtime.tally import current_tally
 
@@ -39,7 +40,7 @@ class _Check:
 
     def run(self) -> None:
         """The self-check keeps its verdict. An error comes up again at the kernel's next call."""
-        with contextlib.suppress(choice.LoadError, torch.OutOfMemoryError):
+        with contextlib.suppress(choice.LoadError, Postponed, torch.OutOfMemoryError):
             for storage, size in self._sizes:
                 storage.resize_(size)
             with torch.cuda.device_of(self._call[0]):
@@ -58,7 +59,7 @@ class Backlog:
         assert plan.launch is not None
         device = call[0].device
         kernel = variant(plan.launch), device
-        if kernel in _met or selfcheck.is_capturing(device):
+        if kernel in _met or is_capturing(device):
             return False
         if not all(isinstance(doubt, Probe) for doubt in plan.doubts):
             return False
@@ -83,11 +84,11 @@ class Backlog:
             if (key := (variant(launch), device)) not in self._builds:
                 self._builds[key] = [pool.submit(job) for job in choice.build_jobs(launch, device)]
 
-        with choice.diverting(build), torch.no_grad():
+        with choice.diverting(build), apart(device):
             assert plan.launch is not None
             choice.bind(plan.launch, device)
             for probe in selfcheck.unsettled(plan.doubts, device):
-                probe.function(device, *probe.arguments)
+                probe.matches.run(device, *probe.question)
 
     def finish(self) -> None:
         """Waits for all kernels that were asked for so far, and checks them."""

@@ -1,12 +1,14 @@
 """What an op tells the runtime about one call."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ditfuse.runtime import settings
+from ditfuse.runtime.experiment import Experiment
 from ditfuse.runtime.launch import Launch, Launches
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -28,11 +30,11 @@ class Result(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A self-check of one stage: `function(device, *arguments)` is true if it matches PyTorch."""
+    """A self-check of one stage: `matches(device, *question)` says if it has PyTorch's bits."""
 
     stage: str
-    function: Callable[..., bool]
-    arguments: tuple[object, ...]
+    matches: Experiment[bool]
+    question: tuple[Hashable, ...]
 
 
 class Plan(NamedTuple):
@@ -80,6 +82,11 @@ class Call(Protocol):
 def tensor_places(call_type: Any) -> tuple[int, ...]:
     hints = call_type.__annotations__.values()
     return tuple(place for place, hint in enumerate(hints) if hint in (Tensor, Tensor | None))
+
+
+def settings_of(call_type: Any) -> settings.Reader:
+    """Reads the settings that can change its reference's bits. A call names them if it has more."""
+    return getattr(call_type, "settings", settings.operators)
 
 
 def tensors_of(call: Call) -> list[Tensor | None]:

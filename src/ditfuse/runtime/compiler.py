@@ -74,7 +74,8 @@ def build(kernel: Any, warps: int, arguments: tuple[object, ...], target: Any = 
     """Compiles a variant for `target`, which needs no GPU, or for the current device."""
     # Fusion would merge a multiply, its rounding and an add into one instruction.
     options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
-    return triton.compile(_source(kernel, arguments), target, options)
+    # Only `debug` keeps a kernel's assertions.
+    return triton.compile(_source(kernel, arguments), target, options | {"debug": True})
 
 
 def build_jobs(

@@ -15,6 +15,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from ditfuse.runtime.compiler import TYPE_NAMES, Launcher
@@ -49,6 +50,12 @@ def _bf16(values: Any) -> Any:
     return TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
 
 
+def _check_index(builder: Any, condition: Any, message: str) -> None:
+    """Kernels assert nothing else."""
+    if not condition.data.all():
+        raise IndexError(message)
+
+
 def _correct_arithmetic() -> None:
     cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     rounding = InterpreterBuilder.create_fp_to_fp
@@ -74,6 +81,7 @@ def _correct_arithmetic() -> None:
         return TensorHandle((product + total.data).astype(np.float32), tl.float32)
 
     InterpreterBuilder.create_fp_to_fp = exact_rounding
+    InterpreterBuilder.create_assert = _check_index
     InterpreterBuilder.create_dot = exact_dot
     InterpreterBuilder.cast_impl = exact_cast
     InterpreterBuilder.binary_op = exact_binary
@@ -88,7 +96,7 @@ def _correct_arithmetic() -> None:
 def _skip_wasted_work() -> None:
     """Most of the time would go to unused overflow checks, and to redirecting `tl` in each call."""
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False, debug=True)
     redirect = interpreter._patch_lang
     call = interpreter.InterpretedFunction.__call__
     redirected: set[object] = set()
@@ -148,6 +156,11 @@ def bind(launch: Launch, device: torch.device) -> Launcher:
         address = iter(addresses)
         operands = [operand and _operand(operand, next(address)) for operand in launch.operands]
         with _one_at_a_time, np.errstate(all="ignore"):
-            launch.kernel[(launch.programs,)](*operands, *_argument(launch.arguments))
+            try:
+                launch.kernel[(launch.programs,)](*operands, *_argument(launch.arguments))
+            except InterpreterError as error:
+                if type(error.__cause__) is IndexError:
+                    raise error.__cause__ from None
+                raise
 
     return launcher

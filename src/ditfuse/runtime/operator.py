@@ -7,13 +7,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from ditfuse.runtime import overlap
 from ditfuse.runtime.backlog import COMPILING, Backlog, current_backlog
-from ditfuse.runtime.call import Outs, Result, tensor_places
+from ditfuse.runtime.call import Outs, Result, settings_of, tensor_places
 from ditfuse.runtime.choice import current_backend, must_be_exact
 from ditfuse.runtime.guards import picker
 from ditfuse.runtime.reference import evaluate, laid_out, without_autocast
@@ -38,7 +38,7 @@ class Operator:
     def __init__(self, name: str, call_type: Any, results: int = 1) -> None:
         self.name = name
         self.routes: dict[tuple[object, ...], tuple[Route, ...]] = {}
-        self.call_type = call_type
+        self.call_type, self._settings = call_type, settings_of(call_type)
         places = tensor_places(call_type)
         self._tensors = picker(places)
         self._options = picker([p for p in range(len(call_type._fields)) if p not in places])
@@ -57,7 +57,16 @@ class Operator:
             return self._traced(call, outs)
         if _is_tracing():
             return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
+        if _are_functorch_transforms_active():
+            return self._in_a_transform(fields, outs)
         return self._eager(fields, outs)
+
+    def _in_a_transform(self, fields: Fields, outs: Outs) -> list[Tensor]:
+        """`torch.func` wraps each new tensor, even one that is computed from constants alone."""
+        if not all(is_plain(x) for x in (*fields, *outs) if isinstance(x, Tensor)):
+            return self._unusual(fields, outs)
+        with torch._C._DisableFuncTorch():
+            return self._eager(fields, outs)
 
     def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
         results = self.registered(*_protected(fields, outs))
@@ -75,7 +84,8 @@ class Operator:
         try:
             addresses = list(map(_address, tensors))
             misaligned = gcd(16, *addresses) < 16 and tuple(a % 16 for a in addresses)
-            key = (fields[0].shape, self._options(fields), mode, exact, misaligned, len(tensors))
+            options, path = self._options(fields), (mode, exact, self._settings())
+            key = (fields[0].shape, options, path, misaligned, len(tensors))
             candidates = self.routes.get(key, ())
         except (AttributeError, RuntimeError, TypeError):  # Not a tensor, or one without memory.
             return self._unusual(fields, outs)
@@ -93,7 +103,9 @@ class Operator:
                 return self._eager(fields, outs)
         if route.neighbours:
             route.check_addresses(fields, outs, addresses)
-        if (route.differentiable and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        if (route.differentiable and torch.is_grad_enabled()) or (
+            forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))
+        ):
             return self._fall_back(fields, outs, route.results, "gradients are needed")
         if route.launch is None:
             return self._without_launch(route, fields, outs)
@@ -130,7 +142,7 @@ class Operator:
         """An option is not of its plain type, or an operand is not a plain tensor."""
         call = self.call_type(*fields)
         if (plain := with_plain_options(call)) is not call:
-            return self._eager(plain, outs)
+            return self(plain, outs)
         return self._checked_fall_back(fields, outs, "an operand is not a plain tensor in memory")
 
     def _without_launch(self, route: Route, fields: Fields, outs: Outs) -> list[Tensor]:
@@ -179,6 +191,10 @@ def is_plain(tensor: Tensor) -> bool:
         return False
     in_memory = tensor.data_ptr() != 0 or tensor.is_meta or tensor.numel() == 0
     return in_memory and not (tensor.is_neg() or tensor.is_conj())
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _differentiable(fields: Fields) -> bool:

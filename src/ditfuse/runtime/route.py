@@ -9,6 +9,7 @@ from torch import Tensor
 from ditfuse.runtime import choice, guards, overlap, selfcheck
 from ditfuse.runtime.backlog import COMPILING, current_backlog
 from ditfuse.runtime.call import Call, Outs, tensors_of
+from ditfuse.runtime.experiment import Postponed
 from ditfuse.runtime.validation import check_everything, check_memory, check_writable
 
 _MOST_PLACEMENTS = 64
@@ -44,13 +45,13 @@ class Route:
 
         self.launch: Callable[[Sequence[int]], None] | None = None
         self.in_parts: Callable[[Any, Outs], list[Tensor]] | None = None
-        with torch.cuda.device(-1 if self.gpu is None else self.gpu):
-            self.reason = choice.obstacle(device, mode) or self._choose(call, outs, mode, exact)
-
-    @property
-    def lasts(self) -> bool:
+        self.lasts = True
         """Whether it holds for the next such call too."""
-        return self.reason not in (selfcheck.CAPTURING, selfcheck.NO_MEMORY, COMPILING)
+        with torch.cuda.device(-1 if self.gpu is None else self.gpu):
+            try:
+                self.reason = choice.obstacle(device, mode) or self._choose(call, outs, mode, exact)
+            except Postponed as cause:
+                self.reason, self.lasts = str(cause), False
 
     def _choose(self, call: Call, outs: Outs, mode: str, exact: bool) -> str:
         device = call[0].device
@@ -65,7 +66,7 @@ class Route:
         if plan.launch is None:
             return next((doubt for doubt in plan.doubts if isinstance(doubt, str)), "")
         if exact and (backlog := current_backlog.get()) and backlog.postpones(call, results, plan):
-            return COMPILING
+            raise Postponed(COMPILING)
         try:
             if exact and (failure := selfcheck.failure(call, results, plan)):
                 return failure

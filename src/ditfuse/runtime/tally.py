@@ -69,3 +69,8 @@ def note_fallback(reason: str) -> None:
     tally = current_tally.get()
     if tally is not None:
         tally.reasons[reason] += 1
+
+
+def summary(error: Exception) -> str:
+    """An error in one line, for a reason."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

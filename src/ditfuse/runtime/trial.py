@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ditfuse.runtime.buffers import aligned_like, twin
 from ditfuse.runtime.call import KERNEL_DTYPES, Call, Plan, Shape, tensors_of, with_tensors
+from ditfuse.runtime.evidence import Noise
 from ditfuse.runtime.launch import Launch, Launches, variant
 
 ELEMENTS = 2**21
@@ -16,7 +17,7 @@ ROUNDS = 6
 """Another order of a sum of squares changes only about one in a million bf16 results."""
 
 _PERIOD = 16  # A kernel is specialised on sizes and strides only by their remainders.
-_INDICES = (torch.int8, torch.int16, torch.int32, torch.int64)
+_INDICES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Trial(NamedTuple):
@@ -52,11 +53,12 @@ def congruent(size: int, wanted: float) -> int:
 def _resizings(call: Call, shape: torch.Size) -> Iterator[Sequence[Shape | None]]:
     """Ways to bring a result of `shape` to about ELEMENTS, each by changing the axes of a size."""
     shapes = [None if tensor is None else tensor.shape for tensor in tensors_of(call)]
-    for size in dict.fromkeys([*sorted(shape[:-1], reverse=True), *shape[-1:]]):
+    sizes = dict.fromkeys([*sorted(shape[:-1], reverse=True), *shape[-1:]])
+    for size in sorted(sizes, key=lambda size: size == 1):  # Those axes may be broadcast ones.
         new = congruent(size, size * (ELEMENTS / shape.numel()) ** (1 / shape.count(size)))
         *resized, result = (s and [new if n == size else n for n in s] for s in (*shapes, shape))
         largest = max(math.prod(other or ()) for other in (*resized, result))
-        if size > 1 and largest <= max(4 * ELEMENTS, shape.numel()):
+        if largest <= max(4 * ELEMENTS, shape.numel()):
             yield resized
 
 
@@ -86,23 +88,24 @@ def stand_in(call: Call, outs: Sequence[Tensor], plan: Plan) -> Trial:
     return Trial(with_tensors(call, twin), [twin(out) for out in outs], plan.launch)
 
 
-# The data takes few kinds of operator, because a GPU loads code for each at its first use.
-Noise = Callable[[Sequence[int]], Tensor]
-
-
-def _cube(x: Tensor) -> Tensor:
-    return x * x * x
-
-
 def _varied(noise: Noise, shape: Sequence[int], first: bool) -> Tensor:
     """Rows of many scales and offsets, with outliers."""
     rows = (*shape[:-1], 1) if shape else ()
-    return (_cube(noise(shape)) + _cube(noise(rows))) * (3 * noise(rows))
+    return (noise.spread(shape) + noise.spread(rows)) * (3 * noise(rows))
+
+
+def _tied(noise: Noise, shape: Sequence[int], first: bool) -> Tensor:
+    """fp32 values halfway between two of a narrower format, and 0 or ±1 to carry them along.
+
+    Sums of 16-bit values often lie on a tie anyway.
+    """
+    x = noise(shape)
+    return noise.on_ties(x) if first else (x > 1).float() - (x < -1).float()
 
 
 def _balanced(noise: Noise, shape: Sequence[int], first: bool) -> Tensor:
     """Rows that sum to zero. Their zeros show the whole error of a mean, and so its order."""
-    half = _cube(noise(shape)) * (noise(shape) > 0).float()
+    half = noise.spread(shape) * (noise(shape) > 0).float()
     return half - half.flip(-1) if shape else half
 
 
@@ -118,33 +121,32 @@ def _memory(tensor: Tensor) -> Tensor:
     return tensor.as_strided((length,), (1,), 0)
 
 
-def fillings(trial: Trial, elementwise: bool) -> Iterator[None]:
+def fillings(trial: Trial, elementwise: bool, rounds: int) -> Iterator[None]:
     """Fills the trial's inputs with each kind of data in turn, and spoils its outputs.
 
-    An `elementwise` kernel gets every bit pattern too. The global random state is left alone.
+    An `elementwise` kernel gets every bit pattern too.
     """
     inputs = [tensor for tensor in tensors_of(trial.call) if tensor is not None]
-    device = inputs[0].device
-    generator = torch.Generator(device).manual_seed(0)
-
-    def noise(shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=torch.float32)
+    noise, choices = Noise(inputs[0].device), min(getattr(trial.call, "choices", 2), 2)
 
     def fill(tensor: Tensor, values: Callable[[Noise, Sequence[int], bool], Tensor]) -> None:
         if tensor.dtype in KERNEL_DTYPES:
             own = [size if step else 1 for size, step in zip(tensor.shape, tensor.stride())]
             tensor.as_strided(own, tensor.stride()).copy_(values(noise, own, tensor is inputs[0]))
-        else:  # Zeros and ones make a valid index, and as bytes a valid value of any other dtype.
-            memory = _memory(tensor)
-            memory = memory if tensor.dtype in _INDICES else memory.view(torch.uint8)
-            memory.random_(2, generator=generator)
+        elif tensor.dtype in _INDICES:
+            _memory(tensor).random_(max(choices, 1), generator=noise.generator)
+        else:  # As bytes, zeros and ones make a valid value of any other dtype.
+            _memory(tensor).view(torch.uint8).random_(2, generator=noise.generator)
 
-    for values in (_cancelling, _balanced, *[_varied] * (1 if elementwise else ROUNDS)):
-        for tensor in inputs:
-            fill(tensor, values)
-        for out in trial.outs:
-            _memory(out).view(torch.uint8).fill_(0x5A)
-        yield
-    if elementwise and inputs[0].dtype in (*KERNEL_DTYPES, torch.uint8):
-        _memory(inputs[0]).view(torch.uint8).random_(generator=generator)
-        yield
+    kinds = [_cancelling, _balanced, *[_varied] * (1 if elementwise else ROUNDS)]
+    kinds += [_tied] * any(tensor.dtype == torch.float32 for tensor in inputs)
+    for _ in range(rounds):
+        for values in kinds:
+            for tensor in inputs:
+                fill(tensor, values)
+            for out in trial.outs:
+                _memory(out).view(torch.uint8).fill_(0x5A)
+            yield
+        if elementwise and inputs[0].dtype in (*KERNEL_DTYPES, torch.uint8):
+            _memory(inputs[0]).view(torch.uint8).random_(generator=noise.generator)
+            yield

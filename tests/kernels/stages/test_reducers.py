@@ -6,12 +6,16 @@ import torch
 
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.reduction import has_pytorch_statistics, kernel_statistics, plan_norm
-from ditfuse.runtime.selfcheck import sample
+from ditfuse.runtime.evidence import sample
 from tests.support import cuda_order
 from tests.support.bits import assert_same_bits
 
 WIDTHS = [4, 64, 72, 128, 164, 256, 328, 1152, 1536, 2432, 3072, 3840, 4096, 5120, 6144, 8192]
 NORMS = {"layer": Norm("layer"), "rms": Norm("rms"), "mean": Norm("rms", rounding="before_weight")}
+
+
+def case(*values):
+    return pytest.param(*values, marks=[pytest.mark.each_triton] * (values[-1] in (72, 2432, 3072)))
 
 
 def modelled(name, x):
@@ -25,19 +29,19 @@ def modelled(name, x):
     return np.hstack([np.zeros_like(scale), scale])
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the model has the CPU's rsqrt")
+@pytest.mark.cpu_only("the model has the CPU's rsqrt")
 @pytest.mark.parametrize(
     ("name", "rows", "width"),
-    [(name, 16, width) for name in NORMS for width in [3, 130, *WIDTHS]]
-    + [("mean", rows, width) for rows in (1, 3, 9) for width in (72, 512, 8192)],
+    [case(name, 16, width) for name in NORMS for width in [3, 130, *WIDTHS]]
+    + [case("mean", rows, width) for rows in (1, 3, 9) for width in (72, 512, 8192)],
 )
 def test_order_is_the_numpy_models(name, rows, width):
     assert_has_the_models_order(name, rows, width)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the model has the CPU's rsqrt")
+@pytest.mark.cpu_only("the model has the CPU's rsqrt")
 @pytest.mark.parametrize("release", ["newer"], indirect=True)
-@pytest.mark.parametrize("width", [3, 130, 384, *WIDTHS])
+@pytest.mark.parametrize("width", [case(width) for width in (3, 130, 384, *WIDTHS)])
 def test_the_newer_merge_is_the_numpy_models(release, width):
     assert_has_the_models_order("layer", 16, width)
 

@@ -64,10 +64,12 @@ class Contract:
         monkeypatch.setattr(Operator, "__call__", recording)
         return seen
 
+    @pytest.mark.smoke
     def test_recipes_know_the_installed_code(self):
         assert [recipe.outdated() for recipe in self.recipes] == [False] * len(self.recipes) != []
 
     @either_order
+    @pytest.mark.smoke
     def test_same_bits_and_no_fallback_in_bf16(self, rig, calls, order):
         rig.enable(self.convert_blocks, order)
         rig.assert_same()

@@ -6,6 +6,8 @@ from ditfuse.models.linear.casting import RECIPES
 from ditfuse.patching.patcher import report
 from tests.models.linear.contract import Contract
 
+pytestmark = pytest.mark.without_a_gpu
+
 
 class TestLayerwiseCasting(Contract):
     recipes, op = RECIPES, "dequantise"

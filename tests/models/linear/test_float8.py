@@ -1,10 +1,15 @@
+import inspect
+import runpy
+
 import pytest
 import torch
 
+from ditfuse.models.linear import float8
 from ditfuse.models.linear.float8 import RECIPES
 from ditfuse.patching.patcher import report
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.models.linear.contract import CopyableContract
+from tests.models.rig import on_kernels
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="needs fp8"
@@ -23,3 +28,28 @@ class TestFloat8(CopyableContract):
         rig.assert_same()
         assert len(calls) == len(block_linears(rig.stock)) - 4
         assert report(rig.twin).reasons == {}
+
+    @pytest.mark.parametrize(
+        ("per_row", "is_sm_90", "fused"),
+        [(True, False, True), (False, True, True), (True, True, False)],
+    )
+    def test_with_mslk_installed_only_what_torchao_gives_it_is_declined(
+        self, rig, monkeypatch, per_row, is_sm_90, fused
+    ):
+        as_float8(rig.stock, ["proj_out"], per_row)
+        monkeypatch.setattr(float8.stock, "_is_mslk_available", lambda: True)
+        monkeypatch.setattr(float8.stock, "is_sm_at_least_90", lambda: is_sm_90)
+        monkeypatch.setattr(float8, "_has_mslk", float8._has_mslk.__wrapped__)
+        weight = rig.stock.proj_out.weight
+        with on_kernels():
+            y = float8.linear.fused(None, (), (rig.noise(4, weight.shape[1]), weight), {})
+        assert isinstance(y, torch.Tensor) if fused else "MSLK" in y.reason
+
+
+def test_it_knows_torchaos_code_with_its_blockwise_product_renamed(tmp_path, monkeypatch):
+    source = inspect.getsource(float8.stock._float8_addmm_impl)
+    (tmp_path / "main.py").write_text(source.replace("= blockwise_fp8", "= _blockwise_fp8"))
+    renamed = runpy.run_path(tmp_path / "main.py", vars(float8.stock))["_float8_addmm_impl"]
+    assert "_blockwise_fp8_gemm" in renamed.__code__.co_names
+    monkeypatch.setattr(float8.stock, "_float8_addmm_impl", renamed)
+    assert not float8.linear.outdated()

@@ -8,6 +8,8 @@ from ditfuse.patching.patcher import report
 from ditfuse.samples.linears import block_linears
 from tests.models.linear.contract import CopyableContract, add_lora
 
+pytestmark = pytest.mark.without_a_gpu
+
 
 class TestLora(CopyableContract):
     recipes, op = RECIPES, "low_rank"

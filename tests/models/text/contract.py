@@ -35,6 +35,7 @@ class Contract:
         feature(stock), feature(twin)
         return stock, twin
 
+    @pytest.mark.smoke
     def test_recipes_know_the_installed_code(self):
         assert [recipe.stock_class for recipe in self.family.recipes if recipe.outdated()] == []
 

@@ -60,11 +60,17 @@ class BriefContract:
     def pair(self, device, **options):
         return Pair(self.sample.small(), device, **options)
 
+    @pytest.mark.smoke
     def test_recipes_know_the_installed_code(self):
         assert [recipe.stock_class for recipe in self.family.recipes if recipe.outdated()] == []
 
+    @pytest.mark.smoke
     def test_same_bits_and_no_fallback_in_bf16(self, device):
         self.pair(device).assert_all_fused()
+
+    @pytest.mark.slow
+    def test_a_grey_picture_that_is_expanded_to_its_channels(self, device):
+        self.pair(device).assert_same("encode", layout=lambda x: x[:, :1].expand(x.shape))
 
     @pytest.mark.gpu
     def test_published_width(self, dtype):
@@ -126,6 +132,7 @@ class Contract(BriefContract):
         self.pair(device, feature=offload).assert_same("decode")
 
     @pytest.mark.parametrize("part", [0, 1, 2])
+    @pytest.mark.essential
     def test_hooks_see_stocks_tensors_and_change_the_same(self, device, part):
         def hook_every_third(vae):
             vae.seen = []

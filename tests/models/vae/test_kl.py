@@ -1,14 +1,12 @@
 import dataclasses
 
 import pytest
-import torch
 
-from ditfuse.models.vae import convolution, maps
+from ditfuse.models.vae import maps
 from ditfuse.models.vae.kl import FAMILY
 from ditfuse.patching.patcher import report
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from tests.models.vae.contract import BriefContract, Contract, Pair, channels_last
-from tests.support import cuda_order
 
 
 class TestFlux2(Contract):
@@ -17,6 +15,9 @@ class TestFlux2(Contract):
     def enable_small_tiles(self, vae):
         vae.enable_tiling()
         vae.tile_sample_min_size, vae.tile_latent_min_size = 8, 4
+
+    def test_an_expanded_input_without_a_gpu_too(self, device):
+        self.test_a_grey_picture_that_is_expanded_to_its_channels(device)
 
     def test_each_order_of_the_group_norm(self, device, release):
         self.pair(device).assert_all_fused("decode", layout=channels_last)
@@ -28,18 +29,6 @@ class TestFlux2(Contract):
         monkeypatch.setattr(maps, "_LARGE_WEIGHT", 16 * 16 * 9)
         pair.assert_all_fused("decode")
         assert report(pair.twin).fused > 2 * usual
-
-    @pytest.mark.skipif(torch.cuda.is_available(), reason="changes the model of a convolution")
-    def test_a_convolution_whose_bits_depend_on_the_layout_gets_stocks(self, monkeypatch):
-        usual = cuda_order.MODELS[torch.conv2d]
-
-        def by_layout(x, weight, *rest):
-            return usual(x, weight, *rest) * (1 if x.is_contiguous() else 1.01)
-
-        monkeypatch.setitem(cuda_order.MODELS, torch.conv2d, by_layout)
-        convolution._experiment.cache_clear()
-        self.pair("cpu").assert_same("decode")
-        convolution._experiment.cache_clear()
 
     @pytest.mark.gpu
     def test_past_two_billion_elements(self):

@@ -36,6 +36,7 @@ def wide(parameter):
     kind=VALUES,
     seed=SEEDS,
 )
+@pytest.mark.each_triton
 def test_any_shape(device, shape, terms, norm, flags, padding, modes, orders, element, kind, seed):
     torch.manual_seed(seed)
     make, channels = maker(device, element), shape[1]
@@ -70,6 +71,7 @@ def test_any_shape(device, shape, terms, norm, flags, padding, modes, orders, el
 
 @pytest.mark.parametrize("order", [PLANAR, LAST], ids=["planar", "channels last"])
 @pytest.mark.parametrize("channels", [24, 96, 384])
+@pytest.mark.each_triton
 def test_wans_chain_matches_torch(device, dtype, order, channels):
     make = maker(device, dtype)
     x, skip, history = (make(1, channels, frames, 4, 16) for frames in (2, 2, 1))

@@ -34,6 +34,7 @@ def channels_last(x):
 
 @every_release
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.each_triton
 def test_matches_torch(device, dtype, release, layout):
     make = maker(device, dtype)
     x, weight, bias = layout(make(1, 8, 18, 16) * 3 + 2), make(8), make(8)
@@ -53,6 +54,7 @@ def test_matches_torch(device, dtype, release, layout):
     layout=st.sampled_from(["dense", "offset", "channels last", "padded", "permuted"]),
     seed=SEEDS,
 )
+@pytest.mark.each_triton
 def test_any_shape(device, shape, sizes, parameters, element, kind, layout, seed):
     torch.manual_seed(seed)
     (batch, count, width), make = sizes, maker(device, element)

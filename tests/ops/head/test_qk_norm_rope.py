@@ -107,6 +107,7 @@ def test_in_place_within_a_fused_projection(device, dtype):
 
 
 @given(st.data(), tensors.DTYPES, tensors.VALUES, tensors.LAYOUTS)
+@pytest.mark.each_triton
 def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
     draw = data.draw
     batch, tokens, heads = (draw(st.integers(1, most)) for most in (2, 5, 9))

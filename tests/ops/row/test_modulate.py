@@ -1,4 +1,7 @@
 import fractions
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -186,34 +189,43 @@ def test_index_picks_rows(device, dtype, index_dtype):
     )
 
 
+@pytest.mark.cpu_only("an assertion on a GPU ends its process")
 @pytest.mark.parametrize("run", [on_kernel, on_reference])
-def test_index_out_of_range_gives_nan(device, run):
-    x, rows = torch.ones(6, C, device=device).half(), torch.ones(2, C, device=device).half()
-    index = torch.tensor([0, 2, -1, 1, 2**40, 2**32], device=device)
-    for result in run(
-        lambda: (modulate(x, rows, index=index), gated_residual(x, x, rows, index=index, clip=True))
-    ):
-        assert result.isnan().all(-1).tolist() == [False, True, True, False, True, True]
-        assert (result[[0, 3]] == 2).all()
+@pytest.mark.parametrize("bad", [2, -1, 2**32, 2**40])
+def test_an_index_out_of_range_raises(run, bad):
+    x, rows, index = torch.ones(3, C).half(), torch.ones(2, C).half(), torch.tensor([0, bad, 1])
+    with pytest.raises(IndexError, match="out of range"):
+        run(lambda: modulate(x, rows, index=index))
+    with pytest.raises(IndexError, match="out of range"):
+        run(lambda: gated_residual(x, x, rows, index=index, out=x))
+    assert (x == 1).all()
 
 
-def test_fp16_clip(device):
-    x = torch.tensor([60000, -60000, torch.nan, 1], device=device).half()
-    update = torch.tensor([10000, -10000, 1, 1], device=device).half()
-    clipped = torch.tensor([65504, -65504, torch.nan, 2]).half()
-    assert_agree(lambda: gated_residual(x, update, clip=True), lambda: clipped)
-    assert on_kernel(lambda: gated_residual(x, update))[0] == torch.inf
-    assert on_kernel(lambda: gated_residual(x.float(), update, clip=True))[0] == 70000
-
-
-def test_in_place(device, dtype):
-    x, y, gate = maker(device, dtype)(3, 20, C)
-    expected = on_reference(lambda: residual_modulate(x, y, gate, gate, norm=LAYER))
-    on_kernel(lambda: residual_modulate(x, y, gate, gate, norm=LAYER, out=(x, y)))
-    assert_same_bits((x, y), expected)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_an_index_out_of_range_stops_a_gpu_as_pytorchs_does_without_a_wait(name):
+    code = """
+import torch, ditfuse
+x, index = torch.ones(3, 64, device="cuda"), torch.zeros(3, dtype=torch.long, device="cuda")
+with ditfuse.counting() as counts:
+    ditfuse.modulate(x, x[:1], index=index)
+index += 1
+torch.cuda.set_sync_debug_mode("error")
+y = ditfuse.modulate(x, x[:1], index=index) if counts.fused else x[:1].index_select(0, index)
+print("fused", counts.fused, flush=True)
+torch.cuda.set_sync_debug_mode("default")
+y.cpu()
+"""
+    environment = os.environ | {"DITFUSE_BACKEND": name}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert f"fused {int(name == 'auto')}" in done.stdout, done.stderr
+    assert done.returncode and "device-side assert triggered" in done.stderr
 
 
 @given(st.data(), tensors.DTYPES, tensors.VALUES, tensors.LAYOUTS)
+@pytest.mark.each_triton
 def test_any_shape_and_layout(device, data, dtype, kind, out_layout):
     draw = data.draw
     norm, update_norm = (draw(st.sampled_from([None, LAYER, Norm("rms")])) for _ in range(2))

@@ -31,6 +31,7 @@ def test_norms_have_torchs_bits(device, dtype, width):
 @pytest.mark.parametrize("rounding", ["output", "before_weight", "fp32"])
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 @pytest.mark.parametrize("parameters", ["", "weight", "bias", "weight bias", "fp32 weight bias"])
+@pytest.mark.one_triton
 def test_every_form_of_norm(device, dtype, kind, rounding, parameters):
     make = maker(device, dtype)
     x, scale = make(16, 128), make(128)
@@ -103,6 +104,7 @@ def test_auto_has_eagers_bits_where_the_order_is_unusual(dtype, width):
     tensors.ROW_LAYOUTS,
     tensors.LAYOUTS,
 )
+@pytest.mark.each_triton
 def test_any_shape_and_layout(device, rows, width, kind, rounding, dtype, data, layout, out_layout):
     x = laid_out(values((*rows, width), dtype, device, data), layout)
     norm = Norm(kind, 1e-6, values((width,), dtype, device), None, rounding)

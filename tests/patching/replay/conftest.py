@@ -1,6 +1,7 @@
 """Without a GPU, a model of a CUDA graph stands in: it repeats operators, and runs no Python."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,16 @@ from ditfuse.patching.replay import gpu
 from ditfuse.runtime.buffers import fill
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.tally import counting_apart
+from tests.patching.replay.pair import Pair
+
+
+def at_its_address(x):
+    """A graph owns the memory of what it computes, and knows only the address of all else."""
+    storage = x.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), x.device, storage.nbytes()
+    )
+    return torch.empty(0, dtype=x.dtype).set_(memory, x.storage_offset(), x.shape, x.stride())
 
 
 class Recorder(TorchDispatchMode):
@@ -20,10 +31,15 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         results = function(*args, **kwargs or {})
-        if not function.is_view:  # It keeps each tensor's memory, as a graph keeps its address.
-            call = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, results))
-            self.calls.append((function, *call))
+        if not (function.is_view and torch._C._is_alias_of(args[0], tree_leaves(results)[0])):
+            operands = tree_map_only(torch.Tensor, self.operand, (args, kwargs or {}))
+            kept = tree_map_only(torch.Tensor, torch.Tensor.detach, results)
+            self.calls.append((function, *operands, kept))
         return results
+
+    def operand(self, x):
+        """A Python number comes as a tensor too."""
+        return at_its_address(x) if x.dim() and x.is_cpu else x.detach()
 
     def replay(self):
         for function, args, kwargs, results in self.calls:
@@ -41,7 +57,7 @@ class ModelledGpu:
     def syncs(self):
         return contextlib.nullcontext([])
 
-    def capture(self, work):
+    def capture(self, work, kind):
         with Recorder() as recorder:
             results = work()
 
@@ -49,13 +65,23 @@ class ModelledGpu:
             with backend("torch"), counting_apart():
                 recorder.replay()
 
-        return replay, results
+        return SimpleNamespace(replay=replay, results=results)
+
+
+@pytest.fixture
+def no_model_of_a_gpu():
+    """A test that asks for it sees a CPU as it is."""
 
 
 @pytest.fixture(autouse=True)
 def _replaying(request, monkeypatch):
     has_gpu = torch.cuda.is_available()
-    if not (has_gpu or "without_a_gpu" in request.node.name):
+    if not (has_gpu or "no_model_of_a_gpu" in request.fixturenames):
         monkeypatch.setattr(gpu, "gpu_of", lambda device: ModelledGpu())
     with torch.no_grad(), backend("auto" if has_gpu else "torch"):
         yield
+
+
+@pytest.fixture
+def pair(device):
+    return Pair(device)

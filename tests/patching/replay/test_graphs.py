@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import gc
 import pickle
 import weakref
@@ -19,46 +18,11 @@ from ditfuse.patching.forwards import GRAPHS
 from ditfuse.patching.patcher import patch, report, unpatch
 from ditfuse.patching.replay import graphs
 from ditfuse.runtime.choice import backend, current_backend
-from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.pipeline import klein
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
-from tests.models.rig import Rig, tensors_of
+from tests.models.rig import tensors_of
+from tests.patching.replay.pair import Pair
 from tests.support.bits import assert_same_bits
-
-
-class Pair(Rig):
-    """Each step has new latents, so that a replay of old ones would show."""
-
-    def __init__(self, device, name="flux2"):
-        super().__init__(SAMPLES[name].small(), device)
-        patch(self.twin, graphs=True)
-        self.stock(**self.inputs)  # PyTorch's first attention changes its order of backends.
-
-    def steps(self, count, **changes):
-        """How many of that many steps were replayed."""
-        before, key = report(self.twin).replayed, self.sample.latent_key
-        for _ in range(count):
-            inputs = self.inputs | changes
-            inputs[key] = torch.randn_like(inputs[key])
-            assert_same_bits(*(tensors_of(model(**inputs)) for model in (self.twin, self.stock)))
-        return report(self.twin).replayed - before
-
-    def change(self, edit):
-        for model in (self.stock, self.twin):
-            torch.manual_seed(1)
-            edit(model)
-
-    def sized(self, height):
-        sample = dataclasses.replace(self.sample, grid=(1, height, 2))
-        return sample.inputs(self.stock, self.dtype, self.device)
-
-    def reason(self):
-        return " ".join(report(self.twin).unreplayed)
-
-
-@pytest.fixture
-def pair(device):
-    return Pair(device)
 
 
 def attention(model):
@@ -71,7 +35,10 @@ def add_lora(model, name="default", rank=2):
 
 
 @pytest.mark.parametrize("name", ["flux2", "sd3", "qwen-image", "wan", "z-image"])
-def test_from_the_third_step_on_it_replays_and_counts_as_before(device, name):
+def test_from_the_third_step_on_it_replays_and_counts_as_before(device, name, monkeypatch):
+    monkeypatch.setattr(
+        "ditfuse.runtime.backlog.PATIENCE", 0
+    )  # So the first step counts all calls.
     pair = Pair(device, name)
     assert pair.steps(1) == 0
     once = report(pair.twin)
@@ -127,9 +94,7 @@ def test_python_arguments_have_graphs_of_their_own(pair):
 def test_attention_backends_and_pytorchs_settings(pair, monkeypatch):
     registry = attention_dispatch._AttentionBackendRegistry
     names = attention_dispatch.AttentionBackendName
-    native = registry._backends[names.NATIVE]
     monkeypatch.setattr(registry, "_active_backend", names.NATIVE)
-    monkeypatch.setitem(registry._backends, names._NATIVE_MATH, lambda **a: 0.5 * native(**a))
     assert pair.steps(4) == 2
     with sdpa_kernel(SDPBackend.MATH):
         assert pair.steps(3) == 1
@@ -238,7 +203,7 @@ def test_graphs_are_freed_at_once(pair, how):
     "duplicate", [copy.deepcopy, copy.copy, lambda m: pickle.loads(pickle.dumps(m))]
 )
 def test_a_copy_leaves_them_behind_and_captures_its_own(pair, duplicate):
-    pickle.dumps(pair.twin)
+    pickle.dumps(pair.twin)  # The first time, that notes something on each class.
     assert pair.steps(3) == 1
     original, pair.twin = pair.twin, duplicate(pair.twin)
     pair.steps(1)
@@ -294,6 +259,7 @@ def test_blocks_in_a_module_of_ones_own_are_reported(pair):
     assert "only a model of diffusers" in str(report(blocks))
 
 
+@pytest.mark.usefixtures("no_model_of_a_gpu")
 def test_without_a_gpu_the_option_changes_nothing():
     pair = Pair("cpu")
     with backend("torch"):
@@ -314,12 +280,12 @@ def test_a_host_sync_is_found_before_it_can_break_a_capture(pair, monkeypatch):
 def test_a_broken_capture_leaves_pytorch_usable(pair):
     gpu = graphs.gpus.gpu_of(torch.device("cuda", torch.cuda.current_device()))
     with pytest.raises(RuntimeError):
-        gpu.capture(lambda: torch.ones(1, device="cuda").item())
+        gpu.capture(lambda: torch.ones(1, device="cuda").item(), None)
     assert pair.steps(4) == 2
 
 
 @pytest.mark.gpu
 def test_graphs_share_one_pool(pair):
     assert [pair.steps(3, **pair.sized(height)) for height in (3, 4)] == [1, 1]
-    first, second = (r._replay.args[0].pool() for r in vars(pair.twin)[GRAPHS]._known.values())
+    first, second = (r.graph.pool for r in vars(pair.twin)[GRAPHS]._known.values())
     assert first == second

@@ -63,6 +63,23 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def to_fp8(x: tl.tensor) -> tl.tensor:
+    """fp32 to e4m3, saturated. On sm_89 Triton would go through fp16, and so round twice."""
+    if _COMPILED and cuda_capability_geq(8, 9):
+        return tl.inline_asm_elementwise(
+            "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; "
+            "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }",
+            "=r,r,r,r,r",
+            [x],
+            tl.int8,
+            is_pure=True,
+            pack=4,
+        ).to(tl.float8e4nv, bitcast=True)
+    else:
+        return x.to(tl.float8e4nv)
+
+
+@triton.jit
 def times(x: tl.tensor, number: tl.tensor) -> tl.tensor:
     """x times a Python number, which PyTorch keeps in fp32."""
     return (x.to(tl.float32) * number).to(x.dtype)

@@ -1,5 +1,6 @@
 """torchao's dynamic FP8 linear. Its layers are plain linears, whose weights bring the code."""
 
+import functools
 import math
 import sys
 from typing import Any
@@ -41,8 +42,19 @@ _RESTATED = [
 ]
 
 
-def _runs_pytorchs_kernels(preference: Any) -> bool:
-    return preference.name == "TORCH" or (preference.name == "AUTO" and "mslk" not in sys.modules)
+_has_mslk = functools.cache(lambda: bool(stock._is_mslk_available() and stock.is_sm_at_least_90()))
+
+
+def _runs_mslk(preference: Any, per_tensor: bool) -> bool:
+    """Left to choose, torchao takes MSLK's kernels from sm_90 on, for scales by row.
+
+    0.17 takes them for a scale per tensor too, but only before sm_100, which its code asks about.
+    """
+    if preference.name != "AUTO":
+        return bool(preference.name != "TORCH")
+    if per_tensor and "is_sm_at_least_100" not in stock._float8_addmm_impl.__code__.co_names:
+        return False
+    return _has_mslk() and not (per_tensor and stock.is_sm_at_least_100())
 
 
 def _quantised(x: Tensor, per_row: bool, least: float | None, most: float | None) -> list[Tensor]:
@@ -57,7 +69,7 @@ def _quantised(x: Tensor, per_row: bool, least: float | None, most: float | None
     "FP8",
     method="linear",
     restates=_RESTATED,
-    reviewed="09c43584 f161b19a",
+    reviewed="09c43584 f161b19a 883fc6c4",
 )
 def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declined:
     if kwargs or len(args) < 2 or type(args[1]) is not stock.Float8Tensor:
@@ -68,8 +80,6 @@ def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declin
         return Declined("")
     if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or not (x.dim() and x.numel()):
         return Declined("its input is empty, or not of a dtype that the recipe knows")
-    if not all(map(_runs_pytorchs_kernels, (weight.kernel_preference, options.kernel_preference))):
-        return Declined("torchao uses MSLK's kernels for it")
     kind, blocks = type(options.granularity), tuple(weight.block_size)
     per_row = (
         kind is stock.PerRow and options.granularity.dim == -1 and blocks == (1, data.shape[-1])
@@ -79,6 +89,8 @@ def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declin
         return Declined("")
     if not (per_row or per_tensor) or options.float8_dtype != FP8 or data.dim() != 2:
         return Declined("it is not e4m3 with a scale for each row or tensor")
+    if any(_runs_mslk(own.kernel_preference, per_tensor) for own in (weight, options)):
+        return Declined("torchao uses MSLK's kernels for it")
 
     rows, scale = once_for_each_input(
         _quantised, x, per_row, options.hp_value_lb, options.hp_value_ub

@@ -12,6 +12,7 @@ from ditfuse.ops.low_rank import LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching.recipe import Declined, LayerRecipe
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
+from ditfuse.runtime.launch import VECTOR_BYTES
 
 Product = tuple[Tensor, Tensor, int, float]
 """An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
@@ -28,6 +29,7 @@ def _plain_factor(up: nn.Module, down: Tensor, y: Tensor) -> Tensor | None:
         and len(shape) > 1
         and (shape[:-1], shape[-1]) == (down.shape[:-1], weight.shape[0])
         and weight.is_contiguous() & down.is_contiguous() & y.is_contiguous()
+        and not (weight.data_ptr() | down.data_ptr()) % VECTOR_BYTES  # cuBLAS chooses by that too.
     ):
         return weight
     return None

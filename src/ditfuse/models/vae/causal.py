@@ -1,20 +1,24 @@
 """The causal convolutions of Wan's VAE, which take a video in chunks and remember two frames.
 
-The remembered frames stay in stock's list, with stock's shapes and values, but channels-last.
+The remembered frames stay in stock's list, as stock's tensors. Only a list that no other code can
+see holds channels-last maps in their place.
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ditfuse.models.vae import layers, layouts
 from ditfuse.models.vae.layers import UNKNOWN_PARAMETERS, through
 from ditfuse.models.vae.layouts import Layout
 from ditfuse.models.vae.maps import Map
 from ditfuse.patching.recipe import Declined
-from ditfuse.patching.skipping import may_skip
+from ditfuse.patching.skipping import may_skip, runs_unknown_code
 
 REMEMBERED = 2
 SILENCE = "Rep"
@@ -31,10 +35,23 @@ class LastChunk(list[Any]):
         super().__setitem__(index, None)
 
 
-def _remembered(frames: Tensor | None) -> Map | None:
-    if frames is None:
-        return None
-    return Map(frames, getattr(frames, "_ditfuse_layout", None))
+_unseen = ContextVar("ditfuse_unseen_cache", default=False)
+
+
+@contextlib.contextmanager
+def own_cache(vae: Any, coder: nn.Module) -> Iterator[bool]:
+    """For stock's loop over chunks. It gives whether only stock's blocks are handed the cache."""
+    blocks = (module for module in coder.modules() if module._modules)
+    token = _unseen.set(not any(map(runs_unknown_code, blocks)))
+    try:
+        yield _unseen.get()
+    finally:
+        _unseen.reset(token)
+        vae.clear_cache()
+
+
+def _remembered(frames: Tensor | Map | None) -> Map | None:
+    return Map(frames) if isinstance(frames, Tensor) else frames
 
 
 def _padded(x: Tensor, history: Tensor | None, padding: tuple[int, ...]) -> Tensor:
@@ -124,10 +141,8 @@ def cached(conv: Any, x: Map, cache: Cache, counter: list[int]) -> None:
     counter[0] += 1
 
 
-def _tail(padded: Tensor, padding: tuple[int, ...], layout: Layout) -> Tensor:
+def _tail(padded: Tensor, padding: tuple[int, ...], layout: Layout) -> Tensor | Map:
     """The last frames of a convolution's input, without their border."""
     *_, count, height, width = layout.shape
     frames = padded[:, :, -count:].narrow(3, padding[2], height).narrow(4, padding[0], width)
-    frames = Map(frames).copied()
-    frames._ditfuse_layout = layout  # type: ignore[attr-defined]
-    return frames
+    return Map(Map(frames).copied(), layout) if _unseen.get() else Map(frames, layout).copied()

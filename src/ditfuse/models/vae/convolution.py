@@ -2,19 +2,36 @@
 
 The library picks its algorithm by layout, so only an experiment can tell. The same experiment shows
 whether stock adds the bias as a step of its own, which the next kernel can then take over.
+
+If an algorithm's workspace does not fit, PyTorch takes the next, and keeps that for this thread. So
+stock's own convolution runs first, and the experiment only if there is room for all that it took.
 """
 
-import functools
+import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends import cudnn
 
 from ditfuse.models.vae.layouts import Layout
 from ditfuse.ops.channel import axes
-from ditfuse.runtime.selfcheck import is_capturing
+from ditfuse.patching.views import reused
+from ditfuse.runtime import memory, settings
+from ditfuse.runtime.evidence import Noise, rounds_of_factors, same_bits
+from ditfuse.runtime.experiment import NO_MEMORY, Postponed, experiment
+
+ALIGNMENT = 32
+"""cuDNN picks its algorithm by alignment too, up to so many bytes."""
+_ROWS = 8  # The made-up maps repeat after so many.
+_NOISE_BYTES = 48  # What it takes to make up one value.
+
+
+class Verdict(NamedTuple):
+    result: Layout
+    """That of stock's result."""
+    same: bool
 
 
 class Convolution(NamedTuple):
@@ -33,63 +50,74 @@ class Convolution(NamedTuple):
     def without_bias(self, x: Tensor) -> Tensor:
         return self._replace(bias=None)(x)
 
+    def _question(self, layout: Layout) -> tuple[Any, ...]:
+        """After a shortage of memory, PyTorch may have changed to another algorithm."""
+        weight, bias, *options = self
+        shortages = reused(memory.shortages, (), weight.device)
+        shapes = layout, Layout.of(weight), weight.dtype, bias is not None, tuple(options)
+        return weight.device, *shapes, shortages
 
-class _NotNow(Exception):
-    """The experiment cannot run at present, which says nothing of the next call."""
+    def verdict(self, layout: Layout) -> Verdict | None:
+        """What is known about an input that stock lays out so."""
+        return keeps_its_bits.known(*self._question(layout))
+
+    def first(self, x: Tensor) -> Verdict | Tensor:
+        """The verdict for stock's input x. If there can be none now, it gives stock's result."""
+        before = memory.ever_allocated(x.device)
+        y = self(x)
+        taken = max(memory.ever_allocated(x.device) - before, x.nbytes + y.nbytes)
+        made_up = self.weight.numel() + x.numel() * min(_ROWS / x.shape[-2], 1)
+        if memory.room(x.device) < 2 * (x.nbytes + taken) + _NOISE_BYTES * made_up:
+            return y
+        result = Layout.of(y)
+        del y
+        try:
+            return keeps_its_bits(*self._question(Layout.of(x)), result=result)
+        except Postponed:
+            return self(x)
 
 
-def stock_result(convolution: Convolution, layout: Layout, exact: bool) -> Layout | None:
-    """The layout of stock's result, if channels-last input and a later bias give its bits."""
-    weight, bias, *options = convolution
-    settings = (
-        cudnn.enabled,
-        cudnn.benchmark,
-        cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
-        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-    )
-    shapes = layout, Layout.of(weight), bias is not None
-    try:
-        result, same = _experiment(*shapes, weight.dtype, weight.device, settings, *options)
-    except (_NotNow, torch.OutOfMemoryError):
-        return None
-    return result if same or not exact else None
+def _conditions() -> Hashable:
+    return settings.convolutions(), settings.this_thread()
 
 
-@functools.lru_cache(4096)
-def _experiment(
+@experiment(_conditions)
+def keeps_its_bits(
+    device: torch.device,
     layout: Layout,
     weight_layout: Layout,
-    biased: bool,
     dtype: torch.dtype,
-    device: torch.device,
-    settings: object,
-    *options: Any,
-) -> tuple[Layout, bool]:
-    """`settings` is only there to key the cache."""
-    if is_capturing(device):
-        raise _NotNow
-    generator = torch.Generator(device).manual_seed(0)
-    x, weight, bias = (
-        own.resized(own.shape).empty(device, dtype).normal_(generator=generator)
-        for own in (layout, weight_layout, Layout(weight_layout.shape[:1], (1,)))
-    )
-    _cancel(x, weight, bias)
-    convolution = Convolution(weight, bias if biased else None, *options)
-    due = convolution(x)
-    x = axes.arranged(x, axes.channels_last(x.dim()))
-    y = convolution.without_bias(x)
-    del x
-    if biased:
-        y += bias.view(-1, *[1] * (y.dim() - 2))
-    return Layout.of(due), torch.equal(y, due)
+    biased: bool,
+    options: tuple[Any, ...],
+    shortages: int,
+    *,
+    result: Layout,
+) -> Verdict:
+    if memory.shortages(device) != shortages:
+        raise Postponed(NO_MEMORY)
+    *outer, height, width = layout.shape
+    shape, noise = (*outer, min(height, _ROWS), width), Noise(device)
+    rounds = rounds_of_factors(math.prod(result.shape) * shape[-2] // height, weight_layout.shape)
+    if not rounds or layout.shape[1] == 1:  # One channel has no other to cancel it.
+        return Verdict(result, False)
+    for turn in range(rounds):
+        rows, weight, bias = noise.factors(shape, weight_layout.shape, dtype, turn)
+        weight = weight_layout.empty(device, dtype).copy_(weight)
+        convolution = Convolution(weight, bias if biased else None, *options)
+        due = convolution(_repeated(rows, layout))
+        last = axes.dense_strides(layout.shape, axes.channels_last(len(shape)))
+        y = convolution.without_bias(_repeated(rows, Layout(layout.shape, last)))
+        if biased:
+            y += bias.view(-1, *[1] * (y.dim() - 2))
+        if not same_bits(y, due):
+            return Verdict(result, False)
+    return Verdict(result, True)
 
 
-def _cancel(x: Tensor, weight: Tensor, bias: Tensor) -> None:
-    """Makes half of the outputs sums that cancel. What is left of those is their rounding error,
-    which shows another order of addition even in 16 bits.
-    """
-    pairs, outputs = x.shape[1] // 2, (len(weight) + 1) // 2
-    if pairs:
-        x[:, pairs : 2 * pairs] = x[:, :pairs]
-        weight[:outputs, pairs : 2 * pairs] = -weight[:outputs, :pairs]
-        weight[:outputs, 2 * pairs :] = bias[:outputs] = 0
+def _repeated(rows: Tensor, layout: Layout) -> Tensor:
+    x = layout.empty(rows.device, rows.dtype)
+    count, rest = divmod(x.shape[-2], rows.shape[-2])
+    whole, last = x.split_with_sizes((x.shape[-2] - rest, rest), -2)
+    whole.unflatten(-2, (count, -1)).copy_(rows.unsqueeze(-3))
+    last.copy_(rows[..., :rest, :])
+    return x

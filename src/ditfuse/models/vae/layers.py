@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout, Identity and SiLU.
-from ditfuse.models.vae.convolution import Convolution
+from ditfuse.models.vae.convolution import ALIGNMENT, Convolution
 from ditfuse.models.vae.layouts import MINIATURE_SIZE
 from ditfuse.models.vae.maps import ACTIVATE, NORM, Map
 from ditfuse.ops.channel import axes
@@ -60,8 +60,8 @@ def layer(
     def register(restated: Restatement) -> Recipe:
         @functools.wraps(restated, assigned=())
         def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | Declined:
-            if not (args and isinstance(args[0], Tensor)):
-                return Declined("its input is not its first argument")
+            if not isinstance(args[0], Tensor):
+                return Declined("its input is not a tensor")
             if torch.compiler.is_compiling() or _is_watched():
                 return Declined("it is being traced")
             x = Map(args[0])
@@ -98,7 +98,7 @@ def fits(conv: Any, x: Map) -> bool:
     """Whether `convolve` may do that module's convolution of x."""
     weight = conv.weight
     return (
-        (conv.groups, weight.shape[1], weight.data_ptr() % 16) == (1, x.shape[1], 0)
+        (conv.groups, weight.shape[1], weight.data_ptr() % ALIGNMENT) == (1, x.shape[1], 0)
         if x.takes(weight, conv.bias)
         else False
     )

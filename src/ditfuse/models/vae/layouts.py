@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ditfuse.ops.channel import axes
+
 MINIATURE_SIZE = 8
 
 Step = Callable[..., Tensor]
@@ -27,10 +29,14 @@ class Layout(NamedTuple):
     def of(cls, x: Tensor) -> "Layout":
         return cls(x.shape, x.stride())
 
+    @property
+    def is_dense(self) -> bool:
+        return axes.is_dense(*self, axes.axes_of(self.strides))
+
     def resized(self, shape: Sequence[int]) -> "Layout":
         """A dense layout with the axes in the same order, those of size 1 included."""
-        axes = [(new, stride) for new, old, stride in zip(shape, *self) if old > 1 and stride]
-        strides = (own and math.prod(n for n, other in axes if other < own) for own in self.strides)
+        long = [(new, stride) for new, old, stride in zip(shape, *self) if old > 1 and stride]
+        strides = (own and math.prod(n for n, other in long if other < own) for own in self.strides)
         return Layout(tuple(shape), tuple(strides))
 
     def empty(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ditfuse.models.vae import layouts
-from ditfuse.models.vae.convolution import Convolution, stock_result
+from ditfuse.models.vae.convolution import ALIGNMENT, Convolution, Verdict
 from ditfuse.models.vae.layouts import Layout, Step
 from ditfuse.ops.channel import axes
 from ditfuse.ops.channel.axes import Axes
 from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
 from ditfuse.runtime import choice
 from ditfuse.runtime.call import KERNEL_DTYPES
-from ditfuse.runtime.launch import VECTOR_BYTES
+from ditfuse.runtime.experiment import is_capturing
 from ditfuse.runtime.operator import is_plain
 
 # The template's stages in order. One that comes too late for a kernel starts the next kernel.
@@ -72,10 +72,9 @@ class Map:
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
 
-    @property
-    def is_aligned(self) -> bool:
+    def is_aligned(self, to: int) -> bool:
         """Only a tensor from outside can be misaligned, and then stock's is too."""
-        return self._sum.data.data_ptr() % VECTOR_BYTES == 0
+        return self._sum.data.data_ptr() % to == 0
 
     def takes(self, *parameters: Tensor | None) -> bool:
         """Whether a kernel can combine these with the map, with nothing to convert."""
@@ -143,14 +142,30 @@ class Map:
         self.layout = layouts.viewed(step, self.layout, *operands)
 
     def convolve(self, convolution: Convolution) -> None:
-        exact = choice.must_be_exact.get()
-        result = stock_result(convolution, self.layout, exact)
-        if result is None:
-            self.reset(convolution(self.tensor()))
-        else:
+        verdict = self._verdict(convolution)
+        if isinstance(verdict, Tensor):
+            self.reset(verdict)
+        elif verdict and (verdict.same or not choice.must_be_exact.get()):
             convolution = convolution._replace(weight=_channels_last(convolution.weight))
             self._start(_Sum(convolution.without_bias(self.settle()), convolution.bias, owned=True))
-            self.layout = result
+            self.layout = verdict.result
+        else:
+            self.reset(convolution(self.tensor()))
+
+    def _verdict(self, convolution: Convolution) -> Verdict | Tensor | None:
+        """As `Convolution.first`. PyTorch converts for that, so that it takes no new kernel."""
+        if not self.is_aligned(ALIGNMENT):
+            return None
+        if known := convolution.verdict(self.layout):
+            return known
+        dense = self.layout.is_dense and Layout.of(convolution.weight).is_dense
+        if not dense or is_capturing(self.device):
+            return None
+        self._start(_Sum(_laid_out(self.settle(), self.layout.strides)))
+        verdict = convolution.first(self._sum.data)
+        if isinstance(verdict, Verdict) and verdict.same:
+            self._start(_Sum(axes.arranged(self._sum.data, axes.channels_last(len(self.shape)))))
+        return verdict
 
     def settle(self, order: Axes = ()) -> Tensor:
         """Computes its values now, channels-last or with the axes in that `order`."""
@@ -205,6 +220,10 @@ def _channels_last(weight: Tensor) -> Tensor:
     return rows.as_strided(
         weight.shape, axes.dense_strides(weight.shape, axes.channels_last(weight.dim()))
     )
+
+
+def _laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return _with_strides(axes.arranged(x, axes.axes_of(strides)), strides)
 
 
 def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:

@@ -20,6 +20,7 @@ from ditfuse.models.vae.layouts import Layout
 from ditfuse.models.vae.maps import UPSAMPLE, Map
 from ditfuse.ops.channel import axes
 from ditfuse.patching.arguments import Maps
+from ditfuse.patching.forwards import stock_of
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.search import Family
 
@@ -192,27 +193,36 @@ class Architecture:
         cached(module.conv_out, x, feat_cache, feat_idx)
 
     def decode(self, vae: Any, z: Maps, return_dict: bool = True) -> Any:
-        """Stock's loop over the frames, except that the last of them fills no cache."""
+        if z.dim() != 5:
+            return Declined("")
         ratio = vae.spatial_compression_ratio
         most = (vae.tile_sample_min_height // ratio, vae.tile_sample_min_width // ratio)
-        if z.dim() != 5 or (vae.use_tiling and (z.shape[3] > most[0] or z.shape[4] > most[1])):
-            return Declined("")
+        with causal.own_cache(vae, vae.decoder) as unseen:
+            if vae.use_tiling and (z.shape[3] > most[0] or z.shape[4] > most[1]):
+                return vae.tiled_decode(z, return_dict=return_dict)
+            video = self._frame_by_frame(vae, z, unseen)
+        if self._unpatchify and vae.config.patch_size is not None:
+            video = getattr(self._stock, self._unpatchify)(video, patch_size=vae.config.patch_size)
+        video = video.clamp(-1.0, 1.0)
+        return self._stock.DecoderOutput(sample=video) if return_dict else (video,)
+
+    def _frame_by_frame(self, vae: Any, z: Tensor, unseen: bool) -> Tensor:
+        """Stock's loop, except that the last frame fills no cache, if that is `unseen`."""
         vae.clear_cache()
         frames, chunks = vae.post_quant_conv(z).split(1, 2), []
         for place, frame in enumerate(frames):
             vae._conv_idx = [0]
-            if place == len(frames) - 1:
+            if unseen and place == len(frames) - 1:
                 vae._feat_map = LastChunk(vae._feat_map)
             first = {"first_chunk": True} if place == 0 and self._by_keyword else {}
             cache = {"feat_cache": vae._feat_map, "feat_idx": vae._conv_idx}
             chunks.append(vae.decoder(frame, **cache, **first))
-        video = torch.cat(chunks, 2) if len(chunks) > 1 else chunks[0]
-        del chunks
-        if self._unpatchify and vae.config.patch_size is not None:
-            video = getattr(self._stock, self._unpatchify)(video, patch_size=vae.config.patch_size)
-        video = video.clamp(-1.0, 1.0)
-        vae.clear_cache()
-        return self._stock.DecoderOutput(sample=video) if return_dict else (video,)
+        return torch.cat(chunks, 2) if len(chunks) > 1 else chunks[0]
+
+
+def encode(vae: Any, x: Maps) -> Tensor:
+    with causal.own_cache(vae, vae.encoder):
+        return stock_of(type(vae)._encode)(vae, x)
 
 
 def _given_a_counter(restated: Restatement) -> Restatement:
@@ -248,10 +258,15 @@ def family(stock: ModuleType, prefix: str, *, unpatchify: str = "") -> Family:
         return [layer(stock, prefix + name, reviewed=reviewed)(_given_a_counter(restated))]
 
     base = f"torch.nn:{getattr(stock, conv).__base__.__name__}.forward"
-    decode = Recipe(
-        stock, f"AutoencoderKL{prefix}", method="_decode", reviewed="c62f32da 794bf10b 514c416a"
-    )(own.decode)
+    model = f"AutoencoderKL{prefix}"
+
+    def loop(name: str, reviewed: str) -> Recipe:
+        restates = [f"{model}.tiled_{name}", f"{model}.clear_cache"]
+        return Recipe(stock, model, method=f"_{name}", restates=restates, reviewed=reviewed)
+
     blocks = [
+        loop("decode", "91319c0c 1ca8b26e cf6c287c")(own.decode),
+        loop("encode", "2220b09b af58f0fd a88ed9b9")(encode),
         *with_cache("Encoder3d", own.encoder, "45d58bc7 53a77b07 fe9ae85d"),
         *with_cache("Decoder3d", own.decoder, "2616e39c 04d1a6a4 b6016704"),
     ]
@@ -270,4 +285,4 @@ def family(stock: ModuleType, prefix: str, *, unpatchify: str = "") -> Family:
             stock, f"{prefix}Upsample", restates=["torch.nn:Upsample.forward"], reviewed="477ac799"
         )(upsample),
     ]
-    return Family(decode.stock_class, [decode, *blocks], parts, ENTRIES)
+    return Family(getattr(stock, model), blocks, parts, ENTRIES)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ditfuse.ops import orders
 from ditfuse.ops.channel import axes
-from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Probe
+from ditfuse.runtime.evidence import same_bits, sample
+from ditfuse.runtime.experiment import experiment
 from ditfuse.runtime.launch import (
     TILE_ELEMENTS,
     VECTOR_BYTES,
@@ -28,6 +30,7 @@ ROUND_ELEMENTS = 64
 SCRATCH: Operand = (Pointer(torch.float32, True), ())
 CHAINS, SCALES, SHIFTS = -3, -2, -1
 """The places of the scratch buffers."""
+_PROBE_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -131,13 +134,14 @@ def kernel_statistics(x: Tensor, groups: int, eps: float, last: bool) -> tuple[T
     return means[..., 0], scales[..., 0]
 
 
+@experiment(settings.operators)
 def has_pytorch_statistics(device: torch.device, width: int, size: int, last: bool) -> bool:
     """Compares fp32 statistics, because PyTorch rounds those of 16-bit input, which hides a lot."""
-    shape = (2, 4 * width, size // width, 1)
-    x = selfcheck.sample(2 * 4, size, torch.float32, device).view(shape)
+    shape = (_PROBE_SAMPLES, 4 * width, size // width, 1)
+    x = sample(_PROBE_SAMPLES * 4, size, torch.float32, device).view(shape)
     x = axes.arranged(x, axes.channels_last(4) if last else axes.planar(4))
     _, *due = torch.native_group_norm(x, None, None, *shape[:3], 4, 1e-6)
-    return all(map(selfcheck.same_bits, kernel_statistics(x, 4, 1e-6, last), due))
+    return all(map(same_bits, kernel_statistics(x, 4, 1e-6, last), due))
 
 
 def statistics_probe(width: int, size: int, last: bool) -> Probe:

@@ -9,12 +9,15 @@ import torch
 from ditfuse.ops.channel import axes, geometry
 from ditfuse.ops.channel.axes import Axes
 from ditfuse.ops.reduction import MeanTree, mean_tree, reduction_block
-from ditfuse.runtime import choice, selfcheck
+from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Probe
+from ditfuse.runtime.evidence import same_bits, sample
+from ditfuse.runtime.experiment import experiment
 from ditfuse.runtime.launch import TILE_ELEMENTS, Launch, ceil_div, vectored
 
 _MOST_SUMS = 256
 _PROBE_POSITIONS = 512
+_FEWEST_POSITIONS = 64
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,9 @@ def plan_position_norm(
         ((1, shape[1], positions + n), (0, 1, 2)) for n in (0, 2, 1)
     ]
     samples += [((1, shape[1], positions), (0, 2, 1)), (tuple(shape), layout)]
-    sample = next(sample for sample in samples if channel_tree(*sample, itemsize) == tree)
+    alike = next(own for own in samples if channel_tree(*own, itemsize) == tree)
     name = f"norm over {shape[1]} channels"
-    return stage, Probe(name, has_pytorch_squares, (stage, dtype, *sample))
+    return stage, Probe(name, has_pytorch_squares, (stage, dtype, *alike))
 
 
 def kernel_squares(x: torch.Tensor, stage: ChannelNorm) -> torch.Tensor:
@@ -86,16 +89,23 @@ def kernel_squares(x: torch.Tensor, stage: ChannelNorm) -> torch.Tensor:
     return out
 
 
+@experiment(settings.operators)
 def has_pytorch_squares(
     device: torch.device, stage: ChannelNorm, dtype: torch.dtype, shape: Axes, layout: Axes
 ) -> bool:
     """Compares fp32 statistics, because rounding them would hide nearly every difference."""
-    x = selfcheck.sample(shape[0], math.prod(shape[1:]), dtype, device).view(shape)
+    positions = math.prod(shape) // shape[1]
+    maps = sample(ceil_div(_FEWEST_POSITIONS, positions), math.prod(shape), dtype, device)
+    return all(_has_pytorch_squares(x.view(shape), stage, layout) for x in maps)
+
+
+def _has_pytorch_squares(x: torch.Tensor, stage: ChannelNorm, layout: Axes) -> bool:
+    x = x.clone()  # PyTorch's order depends on the alignment.
     squares = kernel_squares(axes.arranged(x, axes.channels_last(x.dim())), stage).cpu()
     x = axes.arranged(x, layout)
     if stage.kind == "unit":
         length = torch.linalg.vector_norm(x.float(), dim=1, keepdim=True)
-        return selfcheck.same_bits(squares.double().sqrt().float(), length)
+        return same_bits(squares.double().sqrt().float(), length)
     factor = torch.tensor([squares.numel(), x.numel()], device="cpu").float()
     mean = torch.mean(x**2, dim=1, keepdim=True, dtype=torch.float32)
-    return selfcheck.same_bits(squares * (factor[0] / factor[1]), mean)
+    return same_bits(squares * (factor[0] / factor[1]), mean)

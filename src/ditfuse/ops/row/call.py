@@ -93,6 +93,11 @@ class RowCall(NamedTuple):
     def picked(self) -> list[tuple[str, Tensor]]:
         return [(name, getattr(self, name)) for name in PARAMETERS if self.form(name) == "picked"]
 
+    @property
+    def choices(self) -> int:
+        """The rows that an index may pick from."""
+        return min((rows.shape[0] for _, rows in self.picked()), default=0)
+
     def check(self) -> list[Result]:
         x = self.x
         checks.check_axes("x", x, 1)
@@ -106,6 +111,8 @@ class RowCall(NamedTuple):
             raise TypeError("a parameter has no axes; expected it to have some with addcmul")
         if self.out_dtype not in (None, *KERNEL_DTYPES, torch.float64):
             raise TypeError(f"out_dtype is {self.out_dtype}; expected bfloat16, float16 or float32")
+        if self.picked() and not self.choices and x.numel():
+            raise IndexError("index is out of range: the parameters have no rows")
         if self.as_eager:
             return self._eager_results()
         for name in _BROADCASTING:
@@ -221,9 +228,8 @@ def _addcmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _pick(rows: Tensor, index: Tensor) -> Tensor:
-    """`rows[index]`, with NaN for an index out of range: an error would need a host sync."""
-    with_nan = torch.cat([rows, rows.new_full((1, rows.shape[1]), torch.nan)])
-    return with_nan[torch.where((index >= 0) & (index < rows.shape[0]), index, rows.shape[0])]
+    """`rows[index]`, except that a negative index is an error too."""
+    return rows.index_select(0, index.flatten()).view(*index.shape, rows.shape[1])
 
 
 def row_fields(

@@ -25,7 +25,7 @@ def modulate(
     """`norm(x) * (1 + scale) + shift`, rounded as `[[norm(x)·[1 + scale]] + shift]`.
 
     `scale` and `shift` broadcast to `x`; None leaves a stage out. `index`, of shape `x.shape[:-1]`,
-    picks rows of `[N, C]` parameters, and gives NaN where it is outside 0 to N - 1. A table is
+    picks rows of `[N, C]` parameters, and is an error outside 0 to N - 1. A table is
     added to its parameter first. `plus_one=False` multiplies by `scale` itself. With `addcmul`,
     the product and the sum round once. `out_dtype` is the result's, if it is not to be x's.
     """

@@ -62,7 +62,7 @@ def plan_rows(call: "RowCall", outs: Sequence[Tensor]) -> Plan | str:
     ]
     arguments = (
         rows.extent(tile, fixed_width=bool(stages)),
-        Integer(min((len(choices) for _, choices in call.picked()), default=0)),
+        Integer(call.choices),
         norm.numbers,
         update_norm.numbers,
         norm.stage,

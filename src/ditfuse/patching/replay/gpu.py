@@ -1,27 +1,35 @@
-"""All that replay asks of CUDA: one stream to capture on, and one pool, for each device."""
+"""All that replay asks of a GPU: turns, the places at which it is waited for, and captures."""
 
 import contextlib
 import functools
-import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ditfuse.patching.replay import driver
+
 
 class Gpu:
-    """Graphs share its memory pool and cuBLAS's workspace, so they must run one at a time."""
+    """Graphs share memory pools and cuBLAS's workspace, so they must run one at a time."""
 
     lock = threading.RLock()
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._stream, self._last_turn = torch.cuda.Stream(device), torch.cuda.Event()
-        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
+        self.device, self._last_turn = device, torch.cuda.Event()
+        self._kinds = weakref.WeakKeyDictionary[driver.Graph, Hashable]()
+        self._workspaces = torch.cuda.graph_pool_handle()
+
+    @functools.cached_property
+    def stream(self) -> torch.cuda.Stream:
+        """The one on which all graphs are captured."""
+        with torch.cuda.device(self.device):
+            torch.cuda.current_stream().synchronize()  # That gives this thread a context.
+            return driver.new_stream()
 
     @contextlib.contextmanager
     def turn(self, buffers: Sequence[Tensor]) -> Iterator[None]:
@@ -31,7 +39,8 @@ class Gpu:
         for buffer in buffers:
             buffer.record_stream(stream)
         try:
-            yield
+            with torch.cuda.device(self.device):
+                yield
         finally:
             self._last_turn.record(stream)
 
@@ -57,48 +66,29 @@ class Gpu:
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
 
-    def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """A function that replays the work, and the results that each replay overwrites."""
-        graph, others = torch.cuda.CUDAGraph(), list(self._graphs)
-        pool = others[0].pool() if others else torch.cuda.graph_pool_handle()
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream), _no_collections():
-            # cuBLAS keeps a workspace for each stream, which must not come from the pool.
-            x = torch.zeros(16, 16, device=self.device, dtype=torch.bfloat16)
-            torch.nn.functional.linear(x @ x, x, x[0])
+    def capture(self, work: Callable[[], Any], kind: Hashable) -> driver.Graph:
+        """Graphs of one kind share a pool, which is freed with the last of them."""
+        other = next((graph for graph, own in self._kinds.items() if own == kind), None)
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            self._make_workspaces()
             torch.cuda.empty_cache()  # The allocator cannot free its spare memory in a capture.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                results = work()
-            finally:
-                self._end(graph, pool, x)
-        self._graphs.add(graph)
-        return functools.partial(torch.cuda.CUDAGraph.replay, graph), results
+            graph = driver.Graph(work, other.pool if other else torch.cuda.graph_pool_handle())
+        self._kinds[graph] = kind
+        return graph
 
-    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any, scrap: Tensor) -> None:
-        """After a broken capture, PyTorch's allocator and generator still think that it goes on."""
+    def _make_workspaces(self) -> None:
+        """PyTorch keeps one for cuBLAS on each stream, and may drop it while a graph still uses it.
+
+        So they come from a pool that is never released, and that serves nothing else.
+        """
+        x = torch.zeros(16, 16, device=self.device, dtype=torch.bfloat16)
+        y = torch.empty_like(x)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self.device.index, self._workspaces)
         try:
-            graph.capture_end()
-        except RuntimeError:
-            with contextlib.suppress(RuntimeError):  # Some releases have done it themselves.
-                torch._C._cuda_endAllocateToPool(self.device.index, pool)
-            self._graphs.clear()
-            whole = torch.cuda.CUDAGraph()
-            whole.capture_begin(capture_error_mode="thread_local")
-            scrap.zero_()
-            whole.capture_end()
-            raise
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Destroying another graph in the middle of a capture would break it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+            torch.mm(x, x, out=y)
+            torch.addmm(x[0], x, x.t(), out=y)
+        finally:
+            torch._C._cuda_endAllocateToPool(self.device.index, self._workspaces)
 
 
 @functools.cache

@@ -5,30 +5,34 @@ graph cannot do. Then it is captured, and the graph is kept if its replay has th
 """
 
 import contextlib
+import math
+import sys
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ditfuse.patching.replay import code, keys, obstacles
 from ditfuse.patching.replay import gpu as gpus
-from ditfuse.patching.replay import keys, obstacles
 from ditfuse.patching.replay.gpu import Gpu
-from ditfuse.patching.replay.keys import Unreplayable
+from ditfuse.patching.replay.keys import NotNow, Unreplayable
 from ditfuse.patching.replay.recording import Recording
 from ditfuse.patching.replay.snapshot import Snapshot
-from ditfuse.runtime import randomness
 from ditfuse.runtime.buffers import copy_of
-from ditfuse.runtime.selfcheck import is_capturing, same_bits
-from ditfuse.runtime.tally import note_all
+from ditfuse.runtime.evidence import same_bits
+from ditfuse.runtime.experiment import is_capturing
+from ditfuse.runtime.tally import note_all, summary
 
 MOST_GRAPHS = 8
 _MOST_KEYS = 256
 _WORTHWHILE_REPLAYS = 8
 _MOST_PATIENCE = 64
 _UNSETTLED = "its state or its shapes keep changing, so a capture would not pay"
+_DRAWS = "random numbers were drawn during its step"
 
 Step = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -37,7 +41,15 @@ class Key(NamedTuple):
     arguments: Hashable
     padded: bool | None
     device: torch.device
-    settings: Hashable
+    conditions: Hashable
+
+
+@dataclass
+class Refusal:
+    """Why a key has no graph, and for how many more calls that is taken to hold."""
+
+    reason: str
+    calls: float
 
 
 class Graphs:
@@ -49,7 +61,7 @@ class Graphs:
         """The calls that could not be replayed, by cause."""
         self._owner: weakref.ref[nn.Module] | None = None
         self._snapshot: Snapshot | None = None
-        self._known = OrderedDict[Hashable, Recording | str]()
+        self._known = OrderedDict[Hashable, Recording | Refusal]()
         """Each key's graph, or why it has none. They hold for as long as the snapshot does."""
         self._sightings = Counter[Hashable]()
         self._patience = 1
@@ -97,7 +109,7 @@ class Graphs:
             raise Unreplayable("its arguments are on several devices")
         asks = type(model).__module__.startswith("transformers.")
         padded = obstacles.has_padding(call[1]) if asks else None
-        return Key(arguments, padded, gpu.device, keys.settings())
+        return Key(arguments, padded, gpu.device, keys.conditions())
 
     def _replay(self, model: nn.Module, key: Key, tensors: list[Tensor]) -> list[Any]:
         """A list of the results, which is empty unless a graph for the present model gave them.
@@ -105,22 +117,23 @@ class Graphs:
         The check of the model takes milliseconds, so the GPU starts before it. A stale replay is
         thrown away. It could do harm only through an index past the end of an old embedding.
         """
-        snapshot, known = self._snapshot, self._known.get(key)
+        snapshot, all_known = self._snapshot, self._known
         if snapshot is None:
             return []
-        valid = snapshot.has_its_memory()
+        known, valid = all_known.get(key), snapshot.has_its_memory()
         early = valid and isinstance(known, Recording) and not snapshot.has_embeddings
         results = [known.run(tensors)] if early else []  # type: ignore[union-attr]
-        if not (valid and snapshot.has_its_contents(model)):
-            self._drop(*self._known)
-            self._snapshot = None
-            self._sightings.clear()
+        if not (valid and snapshot.holds(model)):
+            self._forget()
             return []
         if known is None:
             return []
-        self._known.move_to_end(key)
-        if isinstance(known, str):
-            raise Unreplayable(known)
+        all_known.move_to_end(key)
+        if isinstance(known, Refusal):
+            known.calls -= 1
+            if known.calls <= 0:
+                del all_known[key]
+            raise Unreplayable(known.reason)
         self.replayed += 1
         known.replays += 1
         note_all(known.counts)
@@ -133,6 +146,8 @@ class Graphs:
         self._sightings[key] += 1
         if self._sightings[key] > self._patience:
             self._look_for_a_blocker(model)
+            if sys.getprofile() is not None:
+                raise Unreplayable("it cannot be watched for a capture while a profiler is on")
             return True
         if self._sightings[key] > 1 or self._patience > 2:
             raise Unreplayable(_UNSETTLED)
@@ -142,58 +157,81 @@ class Graphs:
         """The module is remembered, so that later calls need not look at the others."""
         for name, module in model.named_modules():
             if reason := obstacles.in_module(module, module is model):
-                self._blocker, self._snapshot = name, None
-                self._known.clear()
+                self._blocker, self._snapshot, self._known = name, None, OrderedDict()
                 raise Unreplayable(reason)
 
-    def _drop(self, *keys: Hashable) -> None:
+    def _forget(self) -> None:
+        """Drops all graphs. Any thread that frees a weight calls it, so it edits no container."""
+        dropped, self._known, self._sightings = self._known, OrderedDict(), Counter()
+        if self._snapshot is not None:
+            self._snapshot = None
+            self._learn_from([*dropped.values()])
+
+    def _learn_from(self, dropped: Iterable[Recording | Refusal]) -> None:
         """A capture costs a few steps. After one that did not pay, the next waits twice as long."""
-        dropped = [self._known.pop(key) for key in keys]
         paid = any(isinstance(r, Recording) and r.replays >= _WORTHWHILE_REPLAYS for r in dropped)
         self._patience = 1 if paid else min(2 * self._patience, _MOST_PATIENCE)
-        for key in keys:
-            self._sightings.pop(key, None)
+
+    def _take_snapshot(self, model: nn.Module, functions: dict[int, code.Function]) -> Snapshot:
+        forget = weakref.WeakMethod(self._forget)
+        snapshot = Snapshot(model, functions, lambda lost: (forget() or bool)())
+        self._snapshot = snapshot
+        return snapshot
 
     def _capture(
         self, model: nn.Module, gpu: Gpu, step: Step, call: Any, tensors: list[Tensor], key: Key
     ) -> Any:
         """Returns the results of the call that it watches."""
-        if len(self._known) >= MOST_GRAPHS:
-            self._drop(next(iter(self._known)))
-        snapshot = self._snapshot = self._snapshot or Snapshot(model)
-        before, random = [copy_of(tensor) for tensor in tensors], randomness.state([gpu.device])
+        known = self._known
+        if len(known) >= MOST_GRAPHS:
+            oldest, dropped = known.popitem(last=False)
+            self._sightings.pop(oldest, None)
+            self._learn_from([dropped])
+            del dropped
+        snapshot = self._snapshot or self._take_snapshot(model, {})
+        before, random = [copy_of(tensor) for tensor in tensors], _random_states(gpu.device)
         with gpu.syncs() as syncs:
-            results = step(*call)
+            results, ran = code.traced(lambda: step(*call))
+        drew_on_the_host, *drew = (a != b for a, b in zip(random, _random_states(gpu.device)))
         try:
-            if reason := obstacles.first_sync(syncs, key.padded):
+            if not snapshot.holds(model):
+                raise Unreplayable("its step changes its own state")
+            snapshot = self._take_snapshot(model, snapshot.code | ran)
+            if reason := obstacles.first_sync(syncs, key.padded) or obstacles.in_code(ran.values()):
                 raise Unreplayable(reason)
             if keys.describe(call, []) != key.arguments or not all(map(same_bits, before, tensors)):
                 raise Unreplayable("it writes to its arguments")
-            if not all(map(same_bits, random, randomness.state([gpu.device]))):
-                raise Unreplayable("random numbers were drawn during its step")
-            if not snapshot.holds(model):
-                raise Unreplayable("its step changes its own state")
-            self._known[key] = _proven(gpu, step, call, tensors, snapshot, results)
+            if drew_on_the_host:  # If that was this step, its capture would draw again.
+                raise NotNow(_DRAWS)
+            parts = gpu, step, call, tensors, snapshot.tensors(model), type(model)
+            known[key] = _proven(lambda: Recording(*parts), tensors, results, any(drew))
         except Unreplayable as error:
-            self._known[key] = str(error)
+            known[key] = Refusal(str(error), _MOST_PATIENCE if type(error) is NotNow else math.inf)
             self.reasons[str(error)] += 1
         return results
 
 
+def _random_states(device: torch.device) -> list[bytes]:
+    gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [bytes(own.get_state().tolist()) for own in (torch.default_generator, *gpus)]
+
+
 def _proven(
-    gpu: Gpu, step: Step, call: Any, tensors: list[Tensor], snapshot: Snapshot, results: Any
+    record: Callable[[], Recording], tensors: list[Tensor], results: Any, drew: bool
 ) -> Recording:
-    """A recording whose replay has given `results`."""
+    """A recording whose replay has given `results`.
+
+    A step that draws on the GPU cannot be captured. If it can, it was another thread that `drew`.
+    """
     expected, found = list[Tensor](), list[Tensor]()
     outline = keys.describe(results, expected)
     try:
-        recording = Recording(gpu, step, call, tensors, snapshot.tensors)
+        recording = record()
         replayed = recording.run(tensors)
     except Unreplayable:
         raise
     except Exception as error:  # The step itself has succeeded, so no error is the caller's.
-        cause = " ".join(str(error).split())[:120]
-        raise Unreplayable(f"its capture failed ({type(error).__name__}: {cause})") from None
+        raise NotNow(_DRAWS if drew else f"its capture failed ({summary(error)})") from None
     if keys.describe(replayed, found) != outline or not all(map(same_bits, found, expected)):
-        raise Unreplayable("its replay does not give the bits of its step")
+        raise NotNow(_DRAWS if drew else "its replay does not give the bits of its step")
     return recording

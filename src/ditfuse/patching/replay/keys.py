@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, backends
+from torch import Tensor
 
-from ditfuse.runtime import choice
+from ditfuse.runtime import settings
 from ditfuse.runtime.launch import VECTOR_BYTES
 from ditfuse.runtime.operator import is_plain
 
@@ -15,6 +15,10 @@ _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torc
 
 class Unreplayable(Exception):
     """Says why a call cannot be replayed."""
+
+
+class NotNow(Unreplayable):
+    """Its cause may pass: it may lie in another thread, or in a shortage of memory."""
 
 
 def describe(item: Any, tensors: list[Tensor]) -> Hashable:
@@ -34,19 +38,10 @@ def describe(item: Any, tensors: list[Tensor]) -> Hashable:
     raise Unreplayable(f"it takes or returns a {type(item).__name__}, which may change unseen")
 
 
-def settings() -> Hashable:
-    """Everything outside the model by which PyTorch or ditfuse picks a kernel."""
-    matmul, cudnn, cuda = backends.cuda.matmul, backends.cudnn, backends.cuda
-    return (
-        *(choice.current_backend.get(), choice.must_be_exact.get()),
-        *(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), torch.get_default_dtype()),
-        *(torch.are_deterministic_algorithms_enabled(), cuda.preferred_blas_library()),
-        *(matmul.fp32_precision, matmul.allow_fp16_accumulation),
-        torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
-        torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
-        *(cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
-        torch._C._get_fp32_precision_getter("cuda", "conv"),
-        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-        *(cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
-        *torch._C._get_sdp_priority_order(),
-    )
+def conditions() -> Hashable:
+    """Everything outside the model by which a kernel is picked.
+
+    Where cuDNN's are picked by their time, each thread has its own.
+    """
+    modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    return settings.everything(), modes, torch.backends.cudnn.benchmark and settings.this_thread()

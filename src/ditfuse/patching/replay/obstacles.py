@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ditfuse.patching.forwards import is_class_forward, stock_of
+from ditfuse.patching.forwards import is_class_forward
+from ditfuse.patching.replay.code import Function
 from ditfuse.patching.skipping import FAMILIAR_CODE
 
-_FAMILIAR = (*FAMILIAR_CODE, "torch.", "kernels.")  # The last two decorate forwards.
 _COLLECTING = "transformers.utils.output_capturing"
 
 
@@ -24,12 +24,9 @@ def in_surroundings() -> str | None:
     return "a model around it collects its states" if collector and collector.get() else None
 
 
-def _is_familiar(code: Any) -> bool:
-    """By the globals of the function and of all that it wraps, whose name it may have taken."""
-    code = stock_of(code)
-    inner = getattr(code, "__wrapped__", None)
-    home = getattr(code, "__globals__", {}).get("__name__", "")
-    return home.startswith(_FAMILIAR) and (inner is None or _is_familiar(inner))
+def in_code(functions: Iterable[Function]) -> str | None:
+    unknown = next((function for function in functions if not function.is_known), None)
+    return f"it runs {unknown}, which is not a known library's" if unknown else None
 
 
 def in_module(module: nn.Module, is_model: bool) -> str | None:
@@ -44,11 +41,8 @@ def in_module(module: nn.Module, is_model: bool) -> str | None:
         return f"offloading, a cache, casting or other code wraps the forward of its {name}"
     if own.get("_compiled_call_impl"):
         return f"its {name} is compiled"
-    processor = own.get("processor")
-    code = [type(module).forward, *[type(processor).__call__] * (processor is not None)]
-    code += [item for item in own.values() if hasattr(item, "__globals__")]
-    if not (type(module).__module__.startswith(FAMILIAR_CODE) and all(map(_is_familiar, code))):
-        return f"its {name} runs code that is not a known library's"
+    if not type(module).__module__.startswith(FAMILIAR_CODE):
+        return f"its {name} is not a known library's"
     return None
 
 
@@ -62,7 +56,7 @@ def has_padding(keywords: dict[str, Any]) -> bool | None:
 
 
 def first_sync(places: Iterable[str], padded: bool | None) -> str | None:
-    """A self-check waits only once. A capture does not ask whether a mask has padding."""
+    """An experiment waits only once. A capture does not ask whether a mask has padding."""
     harmless = [
         "ditfuse/runtime/",
         "ditfuse/ops/",

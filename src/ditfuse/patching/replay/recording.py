@@ -43,8 +43,9 @@ class Recording:
         call: tuple[Any, Any],
         tensors: Sequence[Tensor],
         own: Iterable[Tensor],
+        kind: type,
     ) -> None:
-        """Captures `step(*call)`, whose `tensors` are inputs. `own` are those of the model."""
+        """Captures `step(*call)`, whose `tensors` are inputs. The model has the `own` ones."""
         self.replays = 0
         self.inputs, self._outputs = [copy_of(tensor) for tensor in tensors], list[Tensor]()
         operands, call = _Operands(), _swapped(call, tensors, self.inputs)
@@ -54,8 +55,8 @@ class Recording:
                 return step(*call)
 
         with counting_apart() as self.counts:
-            self._replay, self._results = gpu.capture(work)
-        describe(self._results, self._outputs)
+            self.graph = gpu.capture(work, kind)
+        describe(self.graph.results, self._outputs)
         # A cache may drop a table that the graph goes on reading, so those are kept here.
         known = {id(tensor) for tensor in own}
         self._tables = [t for place, t in operands.alive.items() if place not in known]
@@ -70,7 +71,7 @@ class Recording:
         with self._gpu.turn(self.inputs), torch.no_grad():
             for buffer, tensor in zip(self.inputs, tensors):
                 fill(buffer, tensor)
-            self._replay()
+            self.graph.replay()
             given = dict(zip(map(id, self.inputs), tensors))
             results = [given[id(y)] if id(y) in given else copy_of(y) for y in self._outputs]
-        return _swapped(self._results, self._outputs, results)
+        return _swapped(self.graph.results, self._outputs, results)

@@ -1,24 +1,28 @@
-"""Notices any change to a model that a captured graph would miss.
+"""Notices any change that a captured graph would miss: to a model, or to the code that it ran.
 
 A graph reads the weights' present values, but all else is as it was: which tensors, modules and
 hooks there are, and every Python attribute. It is checked for each replay, so it is quick.
+
+It keeps no tensor and no module alive. It says at once when one of those is freed.
 """
 
 import contextlib
 import itertools
-import sys
-from collections.abc import Collection, Iterable, Iterator
-from operator import is_not
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from operator import ne
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ditfuse.patching.forwards import GRAPHS
+from ditfuse.patching.replay.code import LIBRARIES, Function, lookups
 from ditfuse.runtime import guards
 
-_LIBRARIES = ("diffusers.", "transformers.", "peft.", "torchao.")
 _NUMBERS = (bool, int, float, str)
+_PLAIN = (Tensor, nn.Parameter)
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _IDLE_IN_A_FORWARD = set(vars(nn.Module())) - _MODULE_PARTS
 
@@ -35,21 +39,21 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-class Snapshot:
-    def __init__(self, model: nn.Module) -> None:
-        self.tensors: list[Tensor] = []
-        self._views: list[Collection[object]] = []
-        """Each container in the model, or a live view of its values."""
-        self.has_embeddings = any(isinstance(part, nn.Embedding) for part in model.modules())
+class _Search:
+    """Finds the containers that hold a model's state."""
+
+    def __init__(self, model: nn.Module, code: Iterable[Function]) -> None:
+        self.views: list[Collection[object]] = []
+        """Each container, or a live view of its values."""
+        self.modules: list[nn.Module] = []
         self._seen = {id(model)}
         self._watch_class(type(model))
+        self._watch_class(Tensor)
         self._descend_all(_attributes(model))
-        if dispatch := sys.modules.get("diffusers.models.attention_dispatch"):
-            self._watch_class(dispatch._AttentionBackendRegistry)
-        self._items, self._sizes = self._contents(model), [*map(len, self._views)]
-        with _plainly():
-            self._addresses = [*map(Tensor.data_ptr, self.tensors)]
-            self._has_layouts = guards.matcher(self.tensors) if self.tensors else None
+        self.lookups = [*lookups(code)]
+        for space, name in self.lookups:
+            if str(space.get("__name__")).startswith(LIBRARIES):
+                self._descend_all([space[name]])
 
     def _is_new(self, item: object) -> bool:
         new = id(item) not in self._seen
@@ -57,54 +61,113 @@ class Snapshot:
         return new
 
     def _watch_class(self, cls: type) -> None:
-        """A monkeypatch replaces a method, or a function of the class's file."""
-        for base in cls.__mro__[:-1]:
-            for owner in filter(self._is_new, (base, sys.modules.get(base.__module__, base))):
-                self._views.append(vars(owner).values())
+        """A monkeypatch replaces a method. A library's class may also hold a registry."""
+        for base in filter(self._is_new, cls.__mro__[:-1]):
+            self.views.append(vars(base).values())
+            if base.__module__.startswith(LIBRARIES):
+                self._descend_all(own for own in vars(base).values() if type(own) is dict)
 
     def _descend_all(self, items: Iterable[object]) -> None:
         for item in items:
-            if item is not None and type(item) not in _NUMBERS and self._is_new(item):
+            if isinstance(item, type):
+                self._watch_class(item)
+            elif item is not None and type(item) not in _NUMBERS and self._is_new(item):
                 self._descend(item)
 
     def _descend(self, item: Any) -> None:
+        home = type(item).__module__
+        if isinstance(item, (ModuleType, FunctionType)) or home.startswith("ditfuse."):
+            return
+        own = getattr(item, "__dict__", None)
         if isinstance(item, Tensor):
-            self.tensors.append(item)
-            if type(item) not in (Tensor, nn.Parameter):  # It may keep its data in attributes.
-                self._watch(vars(item).values())
-        elif isinstance(item, (dict, list, set, tuple)):
-            self._watch(item.values() if isinstance(item, dict) else item)
+            self._descend_all(vars(item).values() if type(item) not in _PLAIN else ())
         elif isinstance(item, nn.Module):
+            self.modules.append(item)
             self._watch_class(type(item))
-            self._views.append(vars(item).values())
+            self.views.append(vars(item).values())
             self._descend_all(v for k, v in vars(item).items() if k not in _IDLE_IN_A_FORWARD)
-        elif type(item).__module__.startswith(_LIBRARIES):
-            self._watch_class(type(item))
-            self._watch(getattr(item, "__dict__", {}).values())
+        else:
+            if isinstance(item, (dict, list, set, tuple)):
+                self._watch(item.values() if isinstance(item, dict) else item)
+            if own is not None and home.startswith(LIBRARIES):  # A config is a dict as well.
+                self._watch_class(type(item))
+                self._watch(own.values())
+            elif own:
+                self.views.append(own.values())
 
     def _watch(self, view: Collection[object]) -> None:
-        self._views.append(view)
+        self.views.append(view)
         self._descend_all(view)
 
-    def _contents(self, model: nn.Module) -> list[object]:
-        return [*_attributes(model), *itertools.chain.from_iterable(self._views)]
+
+class Snapshot:
+    def __init__(
+        self, model: nn.Module, code: dict[int, Function], on_loss: Callable[[object], object]
+    ) -> None:
+        found = _Search(model, code.values())
+        self.code, self._views = code, found.views
+        self.has_embeddings = any(isinstance(part, nn.Embedding) for part in model.modules())
+        self._spaces = [space for space, _ in found.lookups]
+        self._names = [name for _, name in found.lookups]
+        self._sizes = self._present_sizes(model)
+
+        self._wrappers: list[int] = []
+        """The places of the tensors that may keep their data in attributes."""
+        items, places = self._contents(model), dict[int, int]()
+        for place, item in enumerate(items):
+            if isinstance(item, Tensor) and id(item) not in places:
+                places[id(item)] = place
+                if type(item) not in _PLAIN:
+                    self._wrappers.append(place)
+                    items += vars(item).values()
+        self._ids, self._pick_tensors = [*map(id, items)], guards.picker([*places.values()])
+        # An id stands for its object only while that lives.
+        self._items = [None if isinstance(own, (Tensor, nn.Module)) else own for own in items]
+        tensors = self._pick_tensors(items)
+        with _plainly():
+            self._addresses = [*map(Tensor.data_ptr, tensors)]
+            self._has_layouts = guards.matcher(tensors) if tensors else lambda none: True
+            storages = [x.untyped_storage() for x, at in zip(tensors, self._addresses) if at]
+        # A weak reference to a tensor would keep `Module.to` from swapping it.
+        self._storages = [weakref.ref(storage, on_loss) for storage in storages]
+        self._memory = [*map(UntypedStorage.data_ptr, storages)]
+        self._modules = [weakref.ref(module, on_loss) for module in found.modules]
+
+    def _present_sizes(self, model: nn.Module) -> list[int]:
+        return [len(vars(model)), *map(len, self._views)]
+
+    def _contents(self, model: nn.Module) -> list[Any]:
+        items = [*_attributes(model), *itertools.chain.from_iterable(self._views)]
+        items += map(dict.get, self._spaces, self._names)
+        for place in self._wrappers:
+            items += getattr(items[place], "__dict__", {}).values() if place < len(items) else ()
+        return items
+
+    def tensors(self, model: nn.Module) -> Iterable[Tensor]:
+        return self._pick_tensors(self._contents(model))
 
     def has_its_memory(self) -> bool:
-        """Whether its tensors lie where they did. Then even a stale replay reads valid memory."""
-        with _plainly():
-            unmoved = [*map(Tensor.data_ptr, self.tensors)] == self._addresses
-            return unmoved and (self._has_layouts is None or self._has_layouts(self.tensors))
+        """Whether all that a graph reads is still allocated. Then even a stale replay is safe."""
+        storages = [storage for weak in self._storages if (storage := weak()) is not None]
+        return [*map(UntypedStorage.data_ptr, storages)] == self._memory
 
-    def has_its_contents(self, model: nn.Module) -> bool:
-        """A number may be another object, as a LoRA's scale is after each step."""
-        items = self._contents(model)
-        if len(items) != len(self._items) or [*map(len, self._views)] != self._sizes:
+    def holds(self, model: nn.Module) -> bool:
+        if self._present_sizes(model) != self._sizes:
             return False
-        for place in itertools.compress(itertools.count(), map(is_not, items, self._items)):
+        items = self._contents(model)
+        ids = [*map(id, items)]
+        if ids != self._ids and not self._has_equal_numbers(items, ids):
+            return False
+        tensors = self._pick_tensors(items)
+        with _plainly():
+            return (
+                self._has_layouts(tensors) and [*map(Tensor.data_ptr, tensors)] == self._addresses
+            )
+
+    def _has_equal_numbers(self, items: list[Any], ids: list[int]) -> bool:
+        """A number may be another object, as a LoRA's scale is after each step."""
+        for place in itertools.compress(itertools.count(), map(ne, ids, self._ids)):
             now, then = items[place], self._items[place]
             if type(now) not in _NUMBERS or type(now) is not type(then) or repr(now) != repr(then):
                 return False
-        return True
-
-    def holds(self, model: nn.Module) -> bool:
-        return self.has_its_memory() and self.has_its_contents(model)
+        return len(ids) == len(self._ids)

@@ -1,0 +1,34 @@
+"""What PyTorch's allocator knows of a GPU's memory. Other devices never run short."""
+
+import math
+from typing import Any
+
+import torch
+
+
+def _statistics(device: torch.device) -> Any:
+    return torch.cuda.memory_stats_as_nested_dict(device) if device.type == "cuda" else {}
+
+
+def shortages(device: torch.device) -> int:
+    """How often memory has run out. A library may swallow that error, and take another kernel."""
+    return _statistics(device).get("num_ooms", 0)
+
+
+def ever_allocated(device: torch.device) -> int:
+    """The sum of all allocations so far, in bytes."""
+    statistics = _statistics(device)
+    return statistics["allocated_bytes"]["all"]["allocated"] if statistics else 0
+
+
+def room(device: torch.device) -> float:
+    """The bytes that can surely be allocated, under the process's cap if it has one."""
+    if not (statistics := _statistics(device)):
+        return math.inf
+    reserved, active, scraps = (
+        statistics[f"{name}_bytes"]["all"]["current"]
+        for name in ("reserved", "active", "inactive_split")
+    )
+    free, total = torch.cuda.mem_get_info(device)
+    cap = torch.cuda.get_per_process_memory_fraction(device) * total
+    return min(free, cap - reserved) + reserved - active - scraps

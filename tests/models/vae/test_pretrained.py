@@ -1,0 +1,70 @@
+"""Trained weights on a photograph: the US Navy's portrait of Grace Hopper, from matplotlib."""
+
+import copy
+
+import pytest
+import torch
+from diffusers import AutoencoderKL
+from diffusers.image_processor import VaeImageProcessor
+from huggingface_hub import snapshot_download
+from matplotlib import cbook
+from PIL import Image
+
+from ditfuse.models.vae import kl  # noqa: F401  It ties this file to its recipes.
+from ditfuse.patching.patcher import patch, report
+from ditfuse.runtime.choice import backend
+from tests.support.bits import assert_same_bits
+
+NAME = "stabilityai/sd-vae-ft-mse"
+
+
+@pytest.fixture(scope="module")
+def trained():
+    try:
+        folder = snapshot_download(NAME, allow_patterns=["config.json", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{NAME} cannot be downloaded ({type(error).__name__})")
+    return AutoencoderKL.from_pretrained(folder)
+
+
+def photograph(height, width):
+    picture = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    return VaeImageProcessor().preprocess(picture, height, width)
+
+
+def round_trip(vae, pixels):
+    moments = vae.encode(pixels).latent_dist
+    return moments.parameters, vae.decode(moments.mode()).sample
+
+
+def compared(stock, pixels, tiled, calls):
+    """The report of a patched copy, whose every call has stock's bits."""
+    stock.enable_tiling() if tiled else stock.disable_tiling()
+    twin = patch(copy.deepcopy(stock))
+    with torch.no_grad():
+        due = round_trip(stock, pixels)
+        for _ in range(calls):
+            assert_same_bits(round_trip(twin, pixels), due)
+    assert (due[1] - pixels).abs().mean() < 0.2  # It is the photograph again, and no noise.
+    return report(twin)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiled", [False, True], ids=["whole", "tiled"])
+def test_a_photograph_has_stocks_bits_on_the_kernels(trained, dtype, tiled):
+    stock, pixels = copy.deepcopy(trained).to("cuda", dtype), photograph(600, 512).to("cuda", dtype)
+    assert stock.tile_sample_min_size < 512
+    counts = compared(stock, pixels, tiled, calls=2)
+    assert counts.fused > 100 and counts.reasons == {}
+
+
+@pytest.mark.cpu_only("a GPU runs it at its full size")
+@pytest.mark.parametrize("tiled", [False, True], ids=["whole", "tiled"])
+def test_a_small_photograph_has_stocks_bits_on_the_recipes(trained, tiled):
+    stock = copy.deepcopy(trained)
+    stock.tile_sample_min_size, stock.tile_latent_min_size = 32, 4
+    with backend("torch"):
+        counts = compared(stock, photograph(48, 24), tiled, calls=1)
+    assert {reason.partition(": ")[2] for reason in counts.reasons} == {
+        "the backend is set to 'torch'"
+    }
