@@ -1,5 +1,8 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    "tests.models.contract", "tests.models.never_worse", "tests.models.rig", "tests.support"
+    "tests.models.denoisers.contract",
+    "tests.models.denoisers.never_worse",
+    "tests.models.rig",
+    "tests.support",
 )

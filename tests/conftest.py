@@ -12,7 +12,11 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 torch.set_num_threads(1)
 pytest.register_assert_rewrite(
-    "tests.models.vae.contract", "tests.models.text.contract", "tests.models.linear.contract"
+    "tests.models.denoisers.contract",
+    "tests.models.denoisers.never_worse",
+    "tests.models.vae.contract",
+    "tests.models.text.contract",
+    "tests.models.linear.contract",
 )
 
 settings.register_profile(
@@ -147,7 +151,7 @@ def _convolutions_of_this_test():
 def _large_tiles(request, monkeypatch):
     """The interpreter's time goes by programs. The ops' own tests use the real tiles."""
     folder = request.path.relative_to(request.config.rootpath).parts[1]
-    of_models = folder in ("models", "patching", "released") or request.path.stem == "test_backlog"
+    of_models = folder in ("models", "patching", "stored") or request.path.stem == "test_backlog"
     if of_models and not HAS_GPU:
         channel = ("ops.channel.geometry", "ops.channel.groups")
         for module in (
@@ -160,3 +164,19 @@ def _large_tiles(request, monkeypatch):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)
         monkeypatch.setattr("ditfuse.ops.dequantise.UNITS", 2**16)
         monkeypatch.setattr("ditfuse.ops.low_rank.TILE", (64, 2048))
+
+
+@pytest.fixture
+def no_downloads(monkeypatch, tmp_path):
+    """A tiny pipeline stands in for any that a manual's example would download."""
+    import diffusers
+
+    from tests.support.pipeline import tiny_pipeline
+
+    def from_pretrained(*arguments, **options):
+        pipeline = tiny_pipeline().to("cuda" if torch.cuda.is_available() else "cpu")
+        pipeline.to = lambda device: pipeline
+        return pipeline
+
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", from_pretrained)
+    monkeypatch.chdir(tmp_path)

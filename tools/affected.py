@@ -12,7 +12,7 @@ import grimp
 PACKAGES = ("ditfuse", "tests", "benchmarks", "tools")
 DOCS_TESTS = "tests/docs/"
 # These run the manual's code, pickles and `patch`, whose imports no graph can see.
-BY_NAME = (DOCS_TESTS, "tests/released/", "tests/cli/", "tests/patching/")
+BY_NAME = (DOCS_TESTS, "tests/stored/", "tests/cli/", "tests/patching/")
 
 
 def changed_files(base: str) -> list[str]:
@@ -62,7 +62,7 @@ def _reason_for_everything(path: str, graph: grimp.ImportGraph) -> str | None:
         return "is part of the runtime"
     if module.startswith("ditfuse.kernels.stages."):
         return "is a shared stage"
-    if module.startswith(("ditfuse.patching.", "ditfuse.released")):
+    if module.startswith(("ditfuse.patching.", "ditfuse.stored")):
         return "is reached by name, through `patch` or a pickle"
     return None
 

@@ -10,7 +10,7 @@ from benchmarks.support import timing
 from benchmarks.support.part_case import PartCase, sharing_weights, stepping
 from benchmarks.support.step_case import HOST_BOUND_ROUNDS, compile_blocks, profile
 from ditfuse.dynamo.backend import compile_graph
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from ditfuse.samples.others import OTHERS, Block
 
 

@@ -19,7 +19,7 @@ from benchmarks.dynamo.zoo import ZOO, unbuilt
 from ditfuse.dynamo.backend import compile_graph
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.evidence import same_bits
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 
 
 def examine(name: str) -> dict[str, Any]:

@@ -2,7 +2,13 @@ import functools
 
 from benchmarks.support.part_case import PartCase
 from benchmarks.support.pipelines import PIPELINES, draw
-from ditfuse.models import basic, flux3, krea2, minimax_h3_image, qwen_image21  # noqa: F401  These tie this file to its recipes.
+from ditfuse.models.denoisers import (
+    basic,  # noqa: F401
+    flux3,  # noqa: F401
+    krea2,  # noqa: F401
+    minimax_h3_image,  # noqa: F401
+    qwen_image21,  # noqa: F401
+)
 
 CASES = [
     PartCase(

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from benchmarks.support import timing
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.samples.denoisers import SAMPLES, Sample
 
 

@@ -17,7 +17,7 @@ from ditfuse.ops.head import call as head
 from ditfuse.ops.row import call as row
 from ditfuse.runtime import selfcheck
 from ditfuse.runtime.operator import Operator
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

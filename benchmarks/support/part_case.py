@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
 from benchmarks.support.step_case import profile
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.autoencoders import Autoencoder, Shape, noise
 from ditfuse.samples.denoisers import Sample

@@ -7,7 +7,8 @@ import torch
 from benchmarks.support import timing
 from benchmarks.support.part_case import PartCase, sharing_weights
 from benchmarks.support.step_case import profile
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 
 _CALLS_BEFORE_REPLAYS = 3
 _IN_A_ROW = 6

@@ -11,8 +11,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
-from ditfuse.patching.patcher import patch, report
-from ditfuse.patching.search import Family
+from ditfuse.patching.family import Family
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime.backlog import PATIENCE
 from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.denoisers import Sample

@@ -1,6 +1,6 @@
 """Fused Triton kernels for diffusion models, with the same bits as eager PyTorch."""
 
-from ditfuse import dynamo, released  # noqa: F401
+from ditfuse import models  # noqa: F401  It fills the table of families.
 from ditfuse.ops.activation import geglu, gelu, glu, silu, swiglu
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
@@ -13,9 +13,12 @@ from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.reporting import Report, report
 from ditfuse.patching.verification import verify
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
+from ditfuse.stored import _restore  # noqa: F401  Pickles name it here.
 
 __version__ = "0.1.0"
+
+Norm.__module__ = Report.__module__ = Rope.__module__ = __name__  # So that their files may move.
 
 __all__ = [
     "Norm",

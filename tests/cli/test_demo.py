@@ -9,7 +9,7 @@ from PIL import Image
 
 from ditfuse.cli import picture
 from ditfuse.cli.main import main
-from ditfuse.models import flux2
+from ditfuse.models.denoisers import flux2
 from ditfuse.models.vae.maps import Map
 from tests.support.pipeline import tiny_pipeline
 

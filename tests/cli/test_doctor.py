@@ -1,10 +1,13 @@
+import sys
+
 import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
 from ditfuse.cli import doctor, libraries
 from ditfuse.cli.main import main
-from ditfuse.runtime.choice import backend, current_backend
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.step import current_step
 
 
 def test_shows_versions_paths_and_reducers(capsys):
@@ -28,7 +31,7 @@ def test_shows_versions_paths_and_reducers(capsys):
 def test_a_wrong_result_or_an_error_fails(capsys, monkeypatch, fault, words):
     def faulty(x):
         y = doctor.tril(x[:2, :8])
-        return [y if current_backend.get() == "torch" else fault(y)]
+        return [y if current_step().backend == "torch" else fault(y)]
 
     monkeypatch.setattr(doctor, "_FAMILIES", {"layout": faulty})
     monkeypatch.setattr(doctor, "_REDUCERS", {})
@@ -48,6 +51,6 @@ def test_it_checks_every_recipe_and_names_code_that_differs(monkeypatch):
 
 
 def test_a_package_is_found_by_its_import_name(monkeypatch):
-    monkeypatch.setattr(doctor, "_distributions", lambda: {"tryton": ["pytest"]})
-    assert doctor._version("tryton") == f"{pytest.__version__} (pytest)"
+    monkeypatch.setitem(sys.modules, "tryton", pytest)
+    assert doctor._version("tryton") == pytest.__version__
     assert doctor._version("absent") == "not installed"

@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from tests.differential.parts import KINDS
 from tests.models.rig import tensors_of

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from benchmarks.support.pages import filled
-from ditfuse.patching.search import DENOISERS
+from ditfuse.patching.family import TABLE, Kind
+from ditfuse.patching.search import family_in
 from ditfuse.samples.denoisers import SAMPLES
 
 PAGE = Path(__file__).parents[2] / "docs/diffusers.md"
@@ -11,10 +12,10 @@ PAGE = Path(__file__).parents[2] / "docs/diffusers.md"
 
 def page_text():
     names = {sample.class_name: f"`{name}`" for name, sample in SAMPLES.items()}
-    rows = [
-        f"| `{model}` | {', '.join(f'`{block}`' for block in blocks)} | {names.get(model, '')} |"
-        for model, *blocks in DENOISERS.values()
-    ]
+    rows = []
+    for row in (row for row in TABLE.values() if row.kind is Kind.DENOISER):
+        blocks = dict.fromkeys(f"`{own.stock_class.__name__}`" for own in family_in(row).blocks)
+        rows.append(f"| `{row.model}` | {', '.join(blocks)} | {names.get(row.model, '')} |")
     table = ["| Model | Its blocks | `demo --family` |", "| --- | --- | --- |", *rows]
     return filled(PAGE.read_text(), {"denoisers": "\n".join(table)})
 

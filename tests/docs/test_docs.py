@@ -13,12 +13,11 @@ import torch.nn.functional as F
 
 import ditfuse
 from benchmarks.support import pages
-from ditfuse.patching import search
+from ditfuse.patching.family import TABLE
 from tests.docs import tables
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import on_kernels
 from tests.support.bits import assert_agree
-from tests.support.pipeline import tiny_pipeline
 from tests.support.tensors import maker
 
 ROOT = Path(__file__).parents[2]
@@ -31,18 +30,7 @@ def code_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.fixture
-def _no_downloads(monkeypatch, tmp_path):
-    def from_pretrained(*arguments, **options):
-        pipeline = tiny_pipeline().to(DEVICE)
-        pipeline.to = lambda device: pipeline
-        return pipeline
-
-    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", from_pretrained)
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.mark.usefixtures("_no_downloads")
+@pytest.mark.usefixtures("no_downloads")
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if code_blocks(page) and page != ARCHITECTURE],
@@ -61,7 +49,7 @@ def test_code_blocks_run(page, tmp_path):
 
 
 def test_the_worked_examples_run_their_kernels(device, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(search, "FAMILIES", dict(search.FAMILIES))
+    monkeypatch.setitem(TABLE, "aura_flow", TABLE["flux"])  # So the page's row is removed again.
     script = tmp_path / "page.py"
     script.write_text("\n".join(code_blocks(ARCHITECTURE)))
     with on_kernels():
@@ -98,7 +86,7 @@ def test_the_block_example(capsys):
 
 
 @pytest.mark.cpu_only("gloo's all-to-all needs CPU tensors")
-@pytest.mark.usefixtures("_no_downloads")
+@pytest.mark.usefixtures("no_downloads")
 def test_the_context_parallel_example(tmp_path):
     def on_each_rank(mesh):
         diffusers.ContextParallelConfig = functools.partial(

@@ -8,7 +8,7 @@ import torch
 from ditfuse.dynamo import lowering
 from ditfuse.dynamo.backend import compile_graph
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_same_bits
 
 HAS_GPU = torch.cuda.is_available()

@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime import backlog
 from ditfuse.runtime.choice import backend
 from tests.support.bits import as_on_gpu, assert_same_bits

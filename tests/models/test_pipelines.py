@@ -11,7 +11,13 @@ from ditfuse.runtime.choice import backend
 
 pytest.importorskip("diffusers", minversion="0.43")
 
-from ditfuse.models import basic, flux3, krea2, minimax_h3_image, qwen_image21  # noqa: F401  They tie this file to its recipes.
+from ditfuse.models.denoisers import (
+    basic,  # noqa: F401
+    flux3,  # noqa: F401
+    krea2,  # noqa: F401
+    minimax_h3_image,  # noqa: F401
+    qwen_image21,  # noqa: F401
+)
 
 
 @pytest.mark.parametrize("name", PIPELINES, ids=lambda name: name.partition(",")[0])

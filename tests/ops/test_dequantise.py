@@ -5,7 +5,7 @@ from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tenso
 
 from ditfuse.ops.block_formats import GGUF_FORMATS
 from ditfuse.ops.dequantise import DEQUANTISE
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import assert_agree, assert_same_bits
 from tests.support.gguf_blocks import random_blocks
 

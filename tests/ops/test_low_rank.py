@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ditfuse.ops import low_rank
 from ditfuse.ops.low_rank import LOW_RANK
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits
 from tests.support.libraries import DIFFERENCES
 from tests.support.switches import matmul, switched

@@ -12,12 +12,15 @@ import pytest
 import torch
 from diffusers.hooks import HookRegistry, ModelHook
 
-from ditfuse.models import flux2
-from ditfuse.patching.fingerprint import UNREADABLE, fingerprint, watch
-from ditfuse.patching.patcher import patch, report, unpatch
-from ditfuse.patching.search import FAMILIES, family_named
-from ditfuse.runtime.choice import backend, must_be_exact
-from ditfuse.runtime.tally import counting
+from ditfuse.models.denoisers import flux2
+from ditfuse.patching import skipping
+from ditfuse.patching.family import TABLE, Kind
+from ditfuse.patching.fingerprint import UNREADABLE, fingerprint
+from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.reporting import report
+from ditfuse.patching.search import family_in
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.step import counting, current_step
 from ditfuse.samples.denoisers import SAMPLES
 from tests.models.rig import Rig, on_kernels
 from tests.support.bits import assert_same_bits
@@ -34,7 +37,7 @@ def rig(device):
 @pytest.mark.parametrize("function", [patch, unpatch, report])
 @pytest.mark.parametrize("target", [torch.nn.Linear(2, 2), "flux"])
 def test_an_unknown_model_raises_and_lists_the_known_ones(function, target):
-    with pytest.raises(TypeError, match=", ".join(names[0] for names in FAMILIES.values())):
+    with pytest.raises(TypeError, match=r"Flux2Transformer2DModel, .*AutoencoderKLWan, .*T5Stack"):
         function(target)
 
 
@@ -54,9 +57,9 @@ def test_twice_is_harmless_and_keeps_the_signatures(rig):
 
 def test_exact_reaches_the_ops(rig):
     seen = []
-    rig.twin.proj_out.register_forward_hook(lambda *_: seen.append(must_be_exact.get()))
+    rig.twin.proj_out.register_forward_hook(lambda *_: seen.append(current_step().exact))
     rig.run(patch(rig.twin, exact=False)), rig.run(patch(rig.twin))
-    assert seen == [False, True] and must_be_exact.get()
+    assert seen == [False, True] and current_step().exact
 
 
 def test_unpatch_keeps_hooks_and_stops_a_wrapped_forward(rig):
@@ -173,7 +176,9 @@ def test_a_fingerprint_covers_what_a_decorator_wraps():
 
 def test_unreadable_code_is_never_reviewed(monkeypatch):
     monkeypatch.setattr(torch.nn.Tanh, "forward", eval("lambda self, x: x"))
-    outdated = watch(torch.nn, ["Tanh.forward"], fingerprint([torch.nn.Tanh.forward]))
+    monkeypatch.setattr(skipping, "REVIEWED", {})
+    monkeypatch.setattr(skipping, "ALL_REVIEWED", [])
+    outdated = skipping.Reviewed(torch.nn, "Tanh", reviewed=UNREADABLE).outdated
     with pytest.warns(RuntimeWarning, match="leaves Tanh unfused"):
         assert outdated()
 
@@ -355,14 +360,14 @@ def test_a_users_copy_of_a_file_is_patched_only_if_it_is_the_same(
     assert any("code differs" in reason for reason in report(rig.twin).reasons) == changed
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in TABLE if TABLE[name].kind is not Kind.LAYER])
 def test_each_recipe_knows_its_arguments_by_stocks_names(name):
     """The first may have any name. A name that is not stock's would only ever be declined."""
-    for recipe in family_named(name).recipes:
+    for recipe in family_in(TABLE[name]).recipes:
         stock = [*inspect.signature(getattr(recipe.owner, recipe.method)).parameters.values()][1:]
         own = [*inspect.signature(recipe.fused).parameters.values()][1:]
         named = [[p.name for p in ps if p.kind == p.POSITIONAL_OR_KEYWORD] for ps in (own, stock)]
-        if not recipe.processor_names:  # Stock hands those arguments on to the processor.
+        if not recipe.processors:  # Stock hands those arguments on to the processor.
             assert all(a == b for a, b in zip(*(names[1:] for names in named))), recipe.names
 
 

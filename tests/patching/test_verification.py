@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ditfuse.models import flux2
+from ditfuse.models.denoisers import flux2
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.patching.verification import verify

@@ -12,10 +12,11 @@ import torch
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.row.call import RowCall
 from ditfuse.ops.row.modulate import modulate
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime import backlog, choice, selfcheck
 from ditfuse.runtime.backlog import compiling_side_by_side
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting, current_step
 from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from ditfuse.samples.denoisers import SAMPLES
 from tests.support.bits import as_on_gpu, assert_same_bits
@@ -50,7 +51,7 @@ def test_kernels_are_built_at_the_same_time(x, in_a_step, monkeypatch):
     monkeypatch.setattr(choice, "build_jobs", lambda *_: [lambda: met.append(meeting.wait())])
     modulate(x, x)
     modulate(x, x, norm=Norm("layer"))  # With the kernel of its probe.
-    backlog.current_backlog.get().finish()
+    current_step().backlog.finish()
     assert sorted(met) == [0, 1, 2]
 
 
@@ -64,7 +65,7 @@ def test_pytorch_computes_a_few_calls_uncounted_and_then_the_kernel_does(x, in_a
 
 def test_a_waiting_check_holds_no_memory(x, in_a_step):
     modulate(x, x)
-    (check,) = backlog.current_backlog.get()._checks.values()
+    (check,) = current_step().backlog._checks.values()
     assert [storage.nbytes() for storage, _ in check._sizes] == [0, 0, 0]
 
 

@@ -8,8 +8,8 @@ import torch
 
 from ditfuse.ops.activation import gelu
 from ditfuse.runtime import choice
-from ditfuse.runtime.choice import backend, current_backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.step import counting, current_step
 
 
 def python(code, **environment):
@@ -24,7 +24,7 @@ def test_import_and_cpu_ops_need_only_torch():
         "import sys, torch, ditfuse\n"
         "ditfuse.modulate(torch.ones(2, 4), 1.0, norm=ditfuse.Norm('rms'))\n"
         "print({'triton', 'diffusers'} & set(sys.modules), torch.cuda.is_initialized())\n"
-        "print(ditfuse.runtime.choice.current_backend.get())",
+        "print(ditfuse.runtime.current_step().backend)",
         DITFUSE_BACKEND="torch",
     )
     assert result.stdout.splitlines() == ["set() False", "torch"], result.stderr
@@ -71,8 +71,8 @@ def test_backends_nest_and_belong_to_their_thread(device):
     seen = []
     with backend("triton"), backend("torch"), counting() as tally:
         gelu(torch.ones(2, device=device))
-        thread = threading.Thread(target=lambda: seen.append(current_backend.get()))
+        thread = threading.Thread(target=lambda: seen.append(current_step().backend))
         thread.start(), thread.join()
-    assert (seen, current_backend.get(), tally.fused) == (["auto"], "auto", 0)
+    assert (seen, current_step().backend, tally.fused) == (["auto"], "auto", 0)
     with pytest.raises(ValueError, match="backend is 'cuda'; expected one of"), backend("cuda"):
         pass

@@ -7,7 +7,7 @@ from ditfuse.ops.layout import tril
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
 from tests.support.every_op import EVERY_OP, first
 from tests.support.tensors import maker

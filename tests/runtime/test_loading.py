@@ -16,7 +16,7 @@ from ditfuse.ops.activation import ActivationCall
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime import choice, compiler
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 
 
 class SlowKernel:

@@ -14,7 +14,7 @@ from ditfuse.ops.layout import tril
 from ditfuse.ops.row.modulate import gated_residual, modulate
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.operator import MOST_KEYS
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
 from tests.support.every_op import EVERY_OP, first
 from tests.support.tensors import maker

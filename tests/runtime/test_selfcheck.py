@@ -10,7 +10,7 @@ from ditfuse.ops.row.modulate import modulate, residual_modulate
 from ditfuse.runtime import choice, evidence, selfcheck, settings, trial
 from ditfuse.runtime.experiment import NO_MEMORY
 from ditfuse.runtime.launch import variant
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting, within
 from tests.support.bits import as_on_gpu, assert_same_bits, on_reference
 from tests.support.every_op import EVERY_OP
 from tests.support.tensors import laid_out, maker
@@ -69,10 +69,8 @@ def test_pytorch_does_a_norm_that_differs_and_the_rest_stays_fused(device, round
 
 @pytest.mark.usefixtures("other_order")
 def test_inexact_keeps_the_kernel(device):
-    token = choice.must_be_exact.set(False)
-    with counting() as tally:
+    with within(exact=False), counting() as tally:
         modulate(torch.ones(2, 64, device=device), None, norm=Norm("layer"))
-    choice.must_be_exact.reset(token)
     assert (tally.fused, tally.reasons, STATISTICS.verdicts) == (1, {}, {})
     assert selfcheck.tried.verdicts == {}
 

@@ -15,7 +15,7 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import gated_residual, modulate
 from ditfuse.ops.row.plain_norms import layer_norm
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_same_bits, on_reference
 from tests.support.tensors import maker
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support import cuda_maps  # noqa: F401  It adds to the model.
 from tests.support.cuda_order import CudaArithmetic
 

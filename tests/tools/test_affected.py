@@ -60,16 +60,22 @@ def test_no_change_picks_nothing(repository):
 
 
 def test_a_recipe_picks_its_family(repository):
-    repository.edit("src/ditfuse/models/wan.py")
+    repository.edit("src/ditfuse/models/denoisers/wan.py")
     repository.commit()
     chosen = repository.chosen()
     assert "runs code that names the source" in chosen["tests/docs/test_docs.py"]
     by_import = {file: why for file, why in chosen.items() if not file.startswith(affected.BY_NAME)}
-    own = ["benchmarks/models/bench_wan.py", "tests/models/test_wan.py"]
-    own += ["benchmarks/models/bench_relatives.py", "tests/models/test_relatives.py"]
-    copies = ["benchmarks/models/bench_wan_vace.py", "tests/models/test_wan_vace.py"]
-    assert by_import == dict.fromkeys(own, "imports ditfuse.models.wan") | dict.fromkeys(
-        copies, "imports ditfuse.models.wan_vace -> ditfuse.models.wan"
+    own = ["benchmarks/models/denoisers/bench_wan.py", "tests/models/denoisers/test_wan.py"]
+    own += [
+        "benchmarks/models/denoisers/bench_relatives.py",
+        "tests/models/denoisers/test_relatives.py",
+    ]
+    copies = [
+        "benchmarks/models/denoisers/bench_wan_vace.py",
+        "tests/models/denoisers/test_wan_vace.py",
+    ]
+    assert by_import == dict.fromkeys(own, "imports ditfuse.models.denoisers.wan") | dict.fromkeys(
+        copies, "imports ditfuse.models.denoisers.wan_vace -> ditfuse.models.denoisers.wan"
     )
     assert repository.run("needs-gpu").stdout == "true\n"
 
@@ -83,7 +89,7 @@ def test_an_op_picks_its_tests_benchmarks_and_recipes(repository, path):
     assert {
         "tests/ops/test_activation.py",
         "benchmarks/ops/bench_activation.py",
-        "tests/models/test_flux2.py",
+        "tests/models/denoisers/test_flux2.py",
     } <= chosen
     assert (
         not {
@@ -127,8 +133,8 @@ def test_a_renamed_test_runs_under_its_new_name_and_a_deleted_one_does_not(repos
 @pytest.mark.parametrize(
     "command",
     [
-        ("rm", "src/ditfuse/models/wan.py"),
-        ("mv", "src/ditfuse/models/wan.py", "src/ditfuse/models/w.py"),
+        ("rm", "src/ditfuse/models/denoisers/wan.py"),
+        ("mv", "src/ditfuse/models/denoisers/wan.py", "src/ditfuse/models/denoisers/w.py"),
     ],
 )
 def test_a_module_that_is_gone_picks_everything(repository, command):

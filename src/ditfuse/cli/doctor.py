@@ -1,12 +1,10 @@
 """`ditfuse doctor`: versions, the path of each op family, the self-checks, and the recipes."""
 
-import contextlib
 import functools
-import importlib.util
+import importlib
 import math
 import platform
 from collections.abc import Callable
-from importlib import metadata
 
 import torch
 from torch import Tensor
@@ -25,9 +23,11 @@ from ditfuse.ops.quantise import QUANTISE
 from ditfuse.ops.reduction import plan_norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import modulate, residual_modulate
+from ditfuse.patching.steps import DISABLED
 from ditfuse.runtime import choice, selfcheck
 from ditfuse.runtime.evidence import same_bits, sample
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting, current_step
+from ditfuse.runtime.tally import summary
 
 _REDUCERS = {
     "layer_norm": Norm("layer"),
@@ -35,7 +35,6 @@ _REDUCERS = {
     "pow(2).mean": Norm("rms", rounding="before_weight"),
 }
 _WIDTHS = (128, 3072)
-_distributions = functools.cache(metadata.packages_distributions)
 
 
 def _rotations(x: Tensor) -> list[Tensor]:
@@ -81,13 +80,11 @@ _FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
 
 
 def _version(package: str) -> str:
-    """By its import name: Triton also comes as pytorch-triton, triton-rocm or triton-windows."""
-    for name in [*_distributions().get(package, ()), package]:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            return metadata.version(name) + f" ({name})" * (name != package)
-    if importlib.util.find_spec(package) is None:
-        return "not installed"
-    return getattr(importlib.import_module(package), "__version__", "of an unknown version")
+    try:
+        with libraries.quietly():
+            return str(importlib.import_module(package).__version__)
+    except Exception as error:  # This command exists to show such errors.
+        return "not installed" if type(error) is ModuleNotFoundError else summary(error)
 
 
 def _describe(device: torch.device) -> str:
@@ -98,8 +95,8 @@ def _describe(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)}, compute capability {capability}, {toolkit}"
 
 
-def _examine(compute: Callable[[], list[Tensor]]) -> tuple[bool, str]:
-    """Whether a family's results are right, and a line on how it ran."""
+def _examine(compute: Callable[[], list[Tensor]], require_kernels: bool) -> tuple[bool, str]:
+    """Whether a family is healthy, and a line on how it ran."""
     try:
         with counting() as tally:
             results = compute()
@@ -109,7 +106,7 @@ def _examine(compute: Callable[[], list[Tensor]]) -> tuple[bool, str]:
         return False, f"FAILED with {type(error).__name__}: {error}"
     reasons = "; ".join(dict.fromkeys(reason.partition(": ")[2] for reason in tally.reasons))
     if not tally.fused:
-        return right, f"PyTorch, because {reasons}"
+        return right and not require_kernels, f"PyTorch, because {reasons}"
     path = f"Triton in part, because {reasons}" if reasons else "Triton"
     return right, f"{path}; {'same bits as PyTorch' if right else 'WRONG RESULT'}"
 
@@ -122,21 +119,25 @@ def _reducer_line(norm: Norm, x: Tensor) -> str:
     return ", ".join(verdicts)
 
 
-def run() -> int:
-    """Prints the findings. The exit status is 1 if a result is wrong or an op fails."""
+def run(require_kernels: bool) -> int:
+    """Prints the findings. The exit status is 1 if a result is wrong or an op fails.
+
+    With `require_kernels`, it also is if a family of ops runs no kernel, or ditfuse is disabled.
+    """
     accelerator = (
         torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     )
     x = sample(32, _WIDTHS[-1], torch.bfloat16, accelerator or torch.device("cpu"))
-    mode = choice.current_backend.get()
+    mode = current_step().backend
     print(f"{'python':14}{platform.python_version()} on {platform.platform()}")
     for package in ("ditfuse", "torch", "triton", *libraries.LIBRARIES):
         print(f"{package:14}{_version(package)}")
-    print(f"{'device':14}{_describe(x.device)}\n{'backend':14}{mode}\n\nOps")
+    print(f"{'device':14}{_describe(x.device)}\n{'backend':14}{mode}")
+    print(f"{DISABLED}, so nothing is patched or compiled\n" * choice.is_disabled() + "\nOps")
 
-    healthy = True
+    healthy = not (require_kernels and choice.is_disabled())
     for family, compute in _FAMILIES.items():
-        right, line = _examine(functools.partial(compute, x))
+        right, line = _examine(functools.partial(compute, x), require_kernels)
         healthy &= right
         print(f"  {family:12}{line}")
 

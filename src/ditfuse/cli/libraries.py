@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 from ditfuse.patching import search
+from ditfuse.patching.family import TABLE
 from ditfuse.patching.skipping import ALL_REVIEWED
 
 LIBRARIES = ("diffusers", "transformers", "peft", "torchao")
@@ -32,20 +33,15 @@ def load() -> None:
             importlib.import_module(name)
 
 
-def _library_of(file: str) -> str:
-    text = "transformers" if file.startswith("text.") else "diffusers"
-    return search.LAYERS.get(file, text).partition(".")[0]
-
-
 def findings() -> Iterator[tuple[str, str]]:
     """A line for each library, and then one for each file or class that will run as stock."""
-    files = [*search.FAMILIES, search.PIXELS, *search.LAYERS]
+    homes = {name: row.files[0].partition(".")[0] for name, row in TABLE.items()}
     installed = [name for name in LIBRARIES if importlib.util.find_spec(name)]
     missing = {}
     with quietly():
-        for file in (file for file in files if _library_of(file) in installed):
+        for file in (file for file in TABLE if homes[file] in installed):
             try:
-                importlib.import_module(f"ditfuse.models.{file}")
+                search.family_in(TABLE[file])
             except Exception as error:  # An older release lacks the model, or fails in any way.
                 missing[file] = f"{type(error).__name__}: {str(error).partition(' (')[0]}"
         present = [own for own in ALL_REVIEWED if own.stock_class is not None]
@@ -60,5 +56,5 @@ def findings() -> Iterator[tuple[str, str]]:
             yield library, "not installed"
         yield from (("", f"{name} differs, so it runs as stock") for name in unknown)
         for file, error_text in missing.items():
-            if _library_of(file) == library:
+            if homes[file] == library:
                 yield "", f"{file} is not available ({error_text})"

@@ -44,8 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="ditfuse", description="Fused kernels for diffusion models."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser(
+    checks = commands.add_parser(
         "doctor", help="show versions, and check each kind of kernel against this PyTorch"
+    )
+    checks.add_argument(
+        "--require-kernels", action="store_true", help="exit with 1 unless the kernels run"
     )
     options = commands.add_parser(
         "demo", help="make a picture with a stock and a patched pipeline, and compare"
@@ -71,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = parser.parse_args(arguments)
 
     if given.command == "doctor":
-        return doctor.run()
+        return doctor.run(given.require_kernels)
     try:
         demo.require_extra()
         libraries.load()

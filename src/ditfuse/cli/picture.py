@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ditfuse.cli.demo import DemoError, Run, compare, device_name
 from ditfuse.patching.reporting import report
-from ditfuse.patching.search import processors_in
+from ditfuse.patching.search import search
 from ditfuse.patching.verification import now
 from ditfuse.samples import pipeline as sample
 
@@ -80,7 +80,7 @@ def _timing_parts(pipeline: Any) -> Iterator[dict[str, float]]:
     if not hasattr(*text):  # A modular pipeline encodes in blocks of its own.
         text = (getattr(pipeline, "text_encoder", None), "forward")
     parts = [("text encoder", *text), ("VAE", getattr(pipeline, "vae", None), "decode")]
-    parts += [("to PIL", processor, "postprocess") for processor in processors_in(pipeline)]
+    parts += [("to PIL", own, "postprocess") for own in search(pipeline).processors.values()]
     with contextlib.ExitStack() as stack:
         for part, owner, name in parts:
             if hasattr(owner, name):

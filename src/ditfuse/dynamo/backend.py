@@ -1,5 +1,6 @@
 """The backend: it decides whether a graph is compiled, and whether the compiled one may run."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +14,11 @@ from ditfuse.dynamo import check, rewrites
 from ditfuse.dynamo.lowering import lowered
 from ditfuse.dynamo.nodes import copied, value
 from ditfuse.dynamo.proof import ELSEWHERE, Proof
-from ditfuse.patching.steps import device_obstacle
-from ditfuse.runtime.choice import current_backend
+from ditfuse.patching.steps import DISABLED, device_obstacle
+from ditfuse.runtime.choice import is_disabled
 from ditfuse.runtime.experiment import CAPTURING, NO_MEMORY, Postponed, is_capturing
-from ditfuse.runtime.tally import counting_apart, note_all, note_fallback, summary
+from ditfuse.runtime.step import counting_apart, current_step, note_all, note_fallback
+from ditfuse.runtime.tally import summary
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> "Graph":
@@ -24,20 +26,26 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> "Graph":
     rewrites.trace_again_if_rewritten(graph.graph)
     tensors = [t for t in tree_leaves([*map(value, graph.graph.nodes)]) if isinstance(t, Tensor)]
     result = Graph(copied(graph))
-    if any(tensor.requires_grad and _is_computed(tensor) for tensor in tensors):
+    result.reason = DISABLED if is_disabled() else device_obstacle(*(x.device for x in tensors))
+    if not result.reason and any(x.requires_grad and _is_computed(x) for x in tensors):
         result.reason = "gradients are needed"
-    else:
-        result.reason = device_obstacle(*(tensor.device for tensor in tensors))
+        _warn_of_gradients()
     if result.reason is None:
         try:
             result.proof = Proof(result.eager, lowered(graph, inputs))
         except RestartAnalysis:  # This is how Dynamo is asked to trace again.
             raise
         except Exception as error:  # Whatever eager PyTorch can run must run.
-            if current_backend.get() != "auto":
+            if current_step().backend != "auto":
                 raise
             result.give_up(f"it cannot be compiled ({summary(error)})")
     return result
+
+
+@functools.cache
+def _warn_of_gradients() -> None:
+    message = "ditfuse runs a graph eagerly because gradients are enabled; use torch.no_grad()"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _is_computed(tensor: Tensor) -> bool:
@@ -61,10 +69,12 @@ class Graph:
         warnings.warn(f"ditfuse runs a graph eagerly: {reason}", RuntimeWarning, stacklevel=2)
 
     def __call__(self, *inputs: Any) -> Any:
-        proof = self.proof
+        proof, step = self.proof, current_step()
+        if step.tally is not None:
+            step.tally.graphs += 1
         if proof is None:
             return self._eagerly(inputs, self.reason)
-        fault = "" if current_backend.get() == "triton" else proof.known(inputs)
+        fault = "" if step.backend == "triton" else proof.known(inputs)
         if fault is None:
             return self._checking(proof, inputs)
         if fault:

@@ -1,4 +1,4 @@
-"""Runs a graph without side effects, and compares all that two runs have done."""
+"""Runs a graph without side effects, and lists all that the run has done."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.dynamo.draws import PrivateDraws
-from ditfuse.dynamo.nodes import layout
-from ditfuse.runtime.evidence import same_bits
 from ditfuse.runtime.overlap import has_storage
 
 
@@ -58,14 +56,3 @@ def on_the_side(
     with private if drawing else contextlib.nullcontext():
         results = run(*inputs)
     return outcome(results, inputs, written) + [g.get_state() for g in private.generators.values()]
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Strides count too: they decide the bits of what comes after the graph."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return layout(a) == layout(b) and same_bits(a, b)
-    return repr(a) == repr(b)
-
-
-def agree(found: Sequence[Any], expected: Sequence[Any]) -> bool:
-    return len(found) == len(expected) and all(map(_same, found, expected))

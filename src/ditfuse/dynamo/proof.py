@@ -13,7 +13,8 @@ from ditfuse.dynamo.nodes import main_device
 from ditfuse.runtime import evidence, settings
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.experiment import NO_MEMORY, Experiment, Postponed
-from ditfuse.runtime.tally import Tally, counting_apart, summary
+from ditfuse.runtime.step import counting_apart
+from ditfuse.runtime.tally import Tally, summary
 
 ELSEWHERE = "it differs from eager PyTorch at other settings or sizes than it was compiled for"
 _CHEAP = 2**22  # A graph with few results gets as many rounds as it takes to read so many elements.
@@ -101,7 +102,7 @@ class Proof:
         run, written = self.compiled
         try:
             with counting_apart() as self.counts:
-                if check.agree(check.on_the_side(run, inputs, written, self._draws), expected):
+                if evidence.agree(check.on_the_side(run, inputs, written, self._draws), expected):
                     return ""
         except torch.OutOfMemoryError:
             raise

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ditfuse.dynamo import nodes
 from ditfuse.dynamo.nodes import aten, is_call, is_kernel_operand, value
-from ditfuse.ops.row.plan import PARAMETERS
+from ditfuse.ops.row.fields import PARAMETERS
 
 # The place of the axis among each one's arguments.
 _CUTS: dict[object, int] = {

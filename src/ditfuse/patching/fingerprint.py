@@ -1,12 +1,12 @@
 """Fingerprints of the stock code that recipes restate."""
 
 import ast
+import functools
 import hashlib
 import inspect
-import pkgutil
+import sys
 import textwrap
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -53,65 +53,40 @@ def _source_tokens(function: Any) -> Iterator[str]:
         function = getattr(function, "__wrapped__", None)
 
 
-def fingerprint(functions: Iterable[object]) -> str:
-    """A hash of what the functions do, or UNREADABLE if the source of one is not to be had."""
+@functools.lru_cache(4096)
+def tokens_of(function: Any) -> tuple[str, ...] | None:
+    """What a function does, or None if its source is not to be had."""
     try:
-        text = " ".join(token for function in functions for token in _source_tokens(function))
+        return tuple(_source_tokens(function))
     except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
+        return None
+
+
+def fingerprint(functions: Iterable[object]) -> str:
+    """A hash of what the functions do, or UNREADABLE."""
+    texts: list[Any] = [*map(tokens_of, functions)]
+    if None in texts:
         return UNREADABLE
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    return hashlib.sha256(" ".join(map(" ".join, texts)).encode()).hexdigest()[:8]
 
 
-def _place(source: ModuleType, name: str) -> tuple[object, str]:
+def place(source: ModuleType, name: str) -> tuple[Any, str]:
     """The object that holds a named function, if this release has it, and its attribute."""
     module, _, path = name.rpartition(":")
     owner, _, attribute = path.rpartition(".")
-    try:
-        return pkgutil.resolve_name(f"{module or source.__name__}:{owner}"), attribute
-    except (AttributeError, ImportError):
-        return None, attribute
+    home = sys.modules.get(module) if module else source  # The source has imported what it runs.
+    return (getattr(home, owner, None) if owner else home), attribute
 
 
-def _definition(owner: Any, name: str, code: object) -> object:
+def named(source: ModuleType, name: str) -> object:
     """An operator that was made from a function hides it, so that is looked up in the file."""
+    owner, attribute = place(source, name)
+    code = getattr(owner, attribute, None)
     if not isinstance(code, OpOverloadPacket):
         return code
     statements = ast.parse(inspect.getsource(owner)).body
-    return next((node for node in statements if getattr(node, "name", None) == name), code)
+    return next((node for node in statements if getattr(node, "name", None) == attribute), code)
 
 
 def fingerprint_of(source: ModuleType, names: Sequence[str]) -> str:
-    places = (_place(source, name) for name in names)
-    return fingerprint(_definition(own, name, getattr(own, name, None)) for own, name in places)
-
-
-def watch(source: ModuleType, names: Sequence[str], reviewed: str) -> Callable[[], bool]:
-    """Says whether the named code has none of the `reviewed` fingerprints, and warns once if so.
-
-    It is cheap enough for every call, so that code replaced after `patch` is noticed too.
-    """
-    owners, attributes = zip(*(_place(source, name) for name in names))
-    missing, alone = [None] * len(names), len(names) == 1
-    checked: list[object] = []
-    verdict = False
-
-    def outdated() -> bool:
-        nonlocal checked, verdict
-        if alone and checked and getattr(owners[0], attributes[0], None) is checked[0]:
-            return verdict
-        code = list(map(getattr, owners, attributes, missing))
-        if code != checked:
-            known = [*map(stock_of, code)] == [*map(stock_of, checked)]
-            found = fingerprint_of(source, names)
-            verdict, checked = found == UNREADABLE or found not in reviewed.split(), code
-            if verdict and not known:
-                warnings.warn(
-                    f"ditfuse leaves {names[0].partition('.')[0]} unfused: its code (fingerprint "
-                    f"{found}) is not one that the recipe was checked against. A newer ditfuse may "
-                    "know it.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
-        return verdict
-
-    return outdated
+    return fingerprint(named(source, name) for name in names)

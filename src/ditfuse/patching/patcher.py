@@ -1,13 +1,14 @@
 """`patch` and `unpatch`."""
 
+import warnings
 from typing import TypeVar
 
 from ditfuse.patching import search
+from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
+from ditfuse.patching.patch import Patch, unmark
 from ditfuse.patching.replay.graphs import Graphs
-from ditfuse.patching.reporting import Report as Report  # Pickles and programs name this path.
-from ditfuse.patching.reporting import report as report
-from ditfuse.patching.state import Patch, unmark
+from ditfuse.runtime.choice import is_disabled
 
 Target = TypeVar("Target")
 
@@ -21,16 +22,27 @@ def patch(pipeline_or_model: Target, *, exact: bool = True, graphs: bool = False
     from this PyTorch's. `graphs=True` replays the steps of denoisers and text encoders as CUDA
     graphs. Returns its argument, and raises `TypeError` if that holds no known block.
     """
-    for model in search.models_in(pipeline_or_model):
+    if is_disabled():
+        return pipeline_or_model
+    found = search.search(pipeline_or_model)
+    if found.unknown_denoisers and not any(MARK in vars(model) for model in found.models):
+        names = " and ".join(dict.fromkeys(type(own).__name__ for own in found.unknown_denoisers))
+        warnings.warn(
+            f"ditfuse has no recipe for {names}, so denoising runs as stock. To fuse it, use "
+            'torch.compile(model, backend="ditfuse").',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    for model, kinds in found.models.items():
         state = vars(model).get(MARK) or Patch()
         state.exact, state.outline = exact, 0
         state.refresh(model)
-        if graphs and not all(family.startswith("vae.") for family in state.families):
+        if graphs and kinds != {Kind.VAE}:
             vars(model).setdefault(GRAPHS, Graphs())
         else:
             vars(model).pop(GRAPHS, None)
-    for processor in search.processors_in(pipeline_or_model):
-        state = vars(processor).get(MARK) or Patch(families=(search.PIXELS,))
+    for processor in found.processors.values():
+        state = vars(processor).get(MARK) or Patch()
         state.exact = exact
         state.attach(processor)
     return pipeline_or_model
@@ -38,10 +50,11 @@ def patch(pipeline_or_model: Target, *, exact: bool = True, graphs: bool = False
 
 def unpatch(pipeline_or_model: Target) -> Target:
     """Undoes `patch`, and frees its graphs. All hooks stay in place. Returns its argument."""
-    for model in search.models_in(pipeline_or_model):
+    found = search.search(pipeline_or_model)
+    for model in found.models:
         vars(model).pop(GRAPHS, None)
         unmark(model)
-    for processor in search.processors_in(pipeline_or_model):
+    for processor in found.processors.values():
         if state := vars(processor).get(MARK):
             state.detach(processor)
     return pipeline_or_model

@@ -1,18 +1,20 @@
 """`report`: what has run fused, what has not, and which parts and modules are left as stock."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from ditfuse.patching import forwards, search
+from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
-from ditfuse.patching.state import Patch
+from ditfuse.patching.patch import Patch
+from ditfuse.runtime.step import log
 from ditfuse.runtime.tally import Tally
 
-_OWN_MODEL = "only a model of diffusers or transformers has steps to replay"
+_UNKNOWN = 'no recipe knows this denoiser; use torch.compile(model, backend="ditfuse")'
 
 
 @dataclass(frozen=True)
@@ -56,76 +58,98 @@ class Report:
         return "\n".join(lines)
 
 
-def report(pipeline_or_model: object) -> Report:
-    """What has run fused since `patch`, what has not, and why. Print it."""
-    models = search.models_in(pipeline_or_model)
-    known = [*models, *search.processors_in(pipeline_or_model)]
+def report(pipeline_or_model: object, *, reset: bool = False) -> Report:
+    """What has run fused since `patch`, what has not, and why. Print it.
+
+    With `reset`, the counts then start anew. It changes nothing else.
+    """
+    found = search.search(pipeline_or_model)
+    known = [*found.models, *found.processors.values()]
     unpatched, unreplayed = Counter[str](), Counter[str]()
     calls = _calls_of(known)
-    for model in models:
-        if state := vars(model).get(MARK):
-            unpatched.update(_modules_left_out(model, state))
-        elif calls is None or search.families_in(model) & search.DENOISERS.keys():
+    for model in found.unknown_denoisers:
+        unpatched[f"{type(model).__name__}: {_UNKNOWN}"] += 1
+    for model, kinds in found.models.items():
+        name = type(model).__name__
+        if patch := vars(model).get(MARK):
+            unpatched.update(_modules_left_out(model, patch))
+        elif calls is None or Kind.DENOISER in kinds:
             # One who has patched only the denoiser has left the other parts alone on purpose.
-            unpatched[f"{type(model).__name__}: it is not patched"] += 1
-        if graphs := vars(model).get(GRAPHS):
-            reasons = graphs.reasons if search.is_library_model(model) else {_OWN_MODEL: 1}
-            unreplayed.update({f"{type(model).__name__}: {r}": n for r, n in reasons.items()})
+            unpatched[f"{name}: it is not patched"] += 1
+        unreplayed.update({f"{name}: {cause}": n for cause, n in _unreplayed(model).items()})
+    for cause in (*unpatched, *unreplayed):
+        log.debug("%s", cause)
     calls = calls or Tally()
-    return Report(
-        calls.fused,
-        dict((calls.reasons + unpatched).most_common()),
-        dict(unpatched),
-        {name: _status(part, known) for name, part in _parts(pipeline_or_model, known)},
-        _replays_of(models),
-        dict(unreplayed),
+    parts = search.parts_of(pipeline_or_model)
+    statuses = {name: _status(part, [*found.by_part[name]]) for name, part in parts.items()}
+    statuses |= {name: _status(own, [own]) for name, own in found.processors.items()}
+    reasons = dict((calls.reasons + unpatched).most_common())
+    result = Report(
+        calls.fused, reasons, dict(unpatched), statuses, _replays_of(known), dict(unreplayed)
     )
+    for own in map(vars, known if reset else ()):
+        if MARK in own:
+            own[MARK].tally = Tally()
+        if GRAPHS in own:
+            own[GRAPHS].replayed, own[GRAPHS].reasons = 0, Counter()
+    return result
 
 
 def _calls_of(parts: list[Any]) -> Tally | None:
     """None if none of them is patched."""
-    states = {vars(part)[MARK] for part in parts if MARK in vars(part)}  # Shallow copies share one.
+    # Shallow copies share one.
+    patches = {vars(part)[MARK] for part in parts if MARK in vars(part)}
     total = Tally()
-    for state in states:
-        total.add(state.tally)
-    return total if states else None
+    for patch in patches:
+        total.add(patch.tally)
+    return total if patches else None
 
 
 def _replays_of(parts: list[Any]) -> int:
     return sum(vars(part)[GRAPHS].replayed for part in parts if GRAPHS in vars(part))
 
 
-def _parts(target: Any, known: list[Any]) -> Iterator[tuple[str, Any]]:
-    """A pipeline's modules and processors. Its tokenizers and scheduler have nothing to fuse."""
-    if isinstance(target, nn.Module):
-        yield type(target).__name__, target
-        return
-    for name, part in (vars(target) | target.components).items():
-        if isinstance(part, nn.Module) or any(part is other for other in known):
-            yield name, part
+def _unreplayed(model: nn.Module) -> dict[str, int]:
+    graphs = vars(model).get(GRAPHS)
+    if graphs is None:
+        return {}
+    if not search.is_library_model(type(model)):
+        return {"only a model of diffusers or transformers has steps to replay": 1}
+    if not (graphs.reasons or forwards.reaches_ours(model)):
+        return {"other code has wrapped its forward": 1}
+    return graphs.reasons
 
 
 def _status(part: Any, known: list[Any]) -> str:
-    inside = set(part.modules()) if isinstance(part, nn.Module) else {part}
-    own, kind = [other for other in known if other in inside], type(part).__name__
-    if not own:
+    kind = type(part).__name__
+    if not known:
         return f"{kind}, skipped, because no recipe knows it"
-    if (calls := _calls_of(own)) is None:
+    if (calls := _calls_of(known)) is None:
         return f"{kind}, not patched"
-    replays = f", {count} steps replayed" if (count := _replays_of(own)) else ""
+    replays = f", {count} steps replayed" if (count := _replays_of(known)) else ""
     return f"{kind}, {calls.fused} fused calls, {calls.fallback} fallbacks{replays}"
 
 
-def _modules_left_out(model: nn.Module, state: Patch) -> list[str]:
+def _modules_left_out(model: nn.Module, patch: Patch) -> list[str]:
     reasons = []
-    for module, recipe in search.matches(model, state.loaded_families()):
-        name = type(module).__name__
+    for module, recipe in search.matches(model, patch.families):
+        name, is_wrapped = type(module).__name__, "forward" in vars(module) and MARK in vars(module)
         if type(module) is not recipe.stock_class:
             reasons.append(f"{name}: it is a subclass, whose forward a recipe cannot know")
-        elif recipe.method == "forward" and not forwards.reaches_ours(module):
+        elif is_wrapped and recipe.method == "forward" and not forwards.reaches_ours(module):
             reasons.append(f"{name}: other code has replaced its forward")
-    for module in model.modules():
-        is_adapter = type(module).__module__.startswith("peft.") and hasattr(module, "base_layer")
-        if is_adapter and not forwards.is_ours(type(module).forward):
-            reasons.append(f"{type(module).__name__}: it is a kind of adapter that has no recipe")
+    adapters = (own for own in search.own_modules(model) if "base_layer" in own._modules)
+    for cls in map(type, adapters):
+        if cls.__module__.startswith("peft.") and not _has_recipe(cls):
+            reasons.append(f"{cls.__name__}: it is a kind of adapter that has no recipe")
     return reasons
+
+
+@functools.cache
+def _has_recipe(adapter: Any) -> bool:
+    known = (
+        forwards.stock_of(own.owner.forward)
+        for own in search.layer_recipes()
+        if own.method == "forward"
+    )
+    return forwards.stock_of(adapter.forward) in known

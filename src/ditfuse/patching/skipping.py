@@ -1,19 +1,29 @@
 """Whether a recipe may do a module's work itself, without calling the module."""
 
+import warnings
 from collections.abc import Sequence
+from itertools import repeat
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from ditfuse.patching.fingerprint import watch
-from ditfuse.patching.forwards import is_class_forward
+from ditfuse.patching.fingerprint import UNREADABLE, fingerprint_of, place
+from ditfuse.patching.forwards import is_class_forward, stock_of
 
 FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
 ALL_REVIEWED: list["Reviewed"] = []
-_REVIEWED: dict[object, "Reviewed"] = {}
+REVIEWED: dict[object, "Reviewed"] = {}
+"""Each class whose forward has been read."""
+
+Function = TypeVar("Function")
+
+
+def constant_to_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to load Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 class Reviewed:
@@ -21,6 +31,7 @@ class Reviewed:
 
     `restates` names the other stock functions that this covers, relative to `source` or as
     `module:name`. `reviewed` holds the fingerprints of all that code that are known to be right.
+    A copy holds only for as long as its `original` does.
     """
 
     def __init__(
@@ -31,20 +42,45 @@ class Reviewed:
         reviewed: str,
         restates: Sequence[str] = (),
         method: str = "forward",
+        original: "Reviewed | None" = None,
     ) -> None:
         self.stock_class: Any = getattr(source, class_name, None)
         self.method, self.source = method, source
         # A function of the file, which takes such a module first, may stand for a method.
         is_function = self.stock_class is not None and not hasattr(self.stock_class, method)
         self.owner: Any = source if is_function and hasattr(source, method) else self.stock_class
-        names = [method if self.owner is source else f"{class_name}.{method}", *restates]
-        self.names = names
-        self.outdated = torch.compiler.assume_constant_result(watch(source, names, reviewed))
+        self.names = [method if self.owner is source else f"{class_name}.{method}", *restates]
+        self._fingerprints, self._original = reviewed.split(), original
+        self._owners, self._attributes = zip(*(place(source, name) for name in self.names))
+        self._checked: list[object] = []
+        self._is_outdated = False
+        self.sole: object = self
+        """The method, once it is known to be right, if no other code matters."""
+        self.outdated = constant_to_dynamo(lambda: self._outdated())
         prefix = f"{class_name}."
         self._methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]
         ALL_REVIEWED.append(self)
         if method == "forward":
-            _REVIEWED[self.stock_class] = self
+            REVIEWED[self.stock_class] = self
+
+    def _outdated(self) -> bool:
+        """Whether the code has none of the fingerprints. It warns once for each such code."""
+        code = [*map(getattr, self._owners, self._attributes, repeat(None))]
+        if code != self._checked:
+            is_new = [*map(stock_of, code)] != [*map(stock_of, self._checked)]
+            found = fingerprint_of(self.source, self.names)
+            self._is_outdated = found == UNREADABLE or found not in self._fingerprints
+            self._checked, is_sole = code, len(code) == 1 and self._original is None
+            self.sole = code[0] if is_sole and not self._is_outdated else self
+            if self._is_outdated and is_new:
+                warnings.warn(
+                    f"ditfuse leaves {self.names[0].partition('.')[0]} unfused: its code "
+                    f"(fingerprint {found}) is not one that the recipe was checked against. A "
+                    "newer ditfuse may know it.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        return self._is_outdated or (self._original is not None and self._original._outdated())
 
     @property
     def library(self) -> str:
@@ -64,8 +100,8 @@ def has_torch_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
     )
 
 
@@ -75,7 +111,7 @@ def is_altered(module: nn.Module) -> bool:
         return True
     if "forward" in module.__dict__ and not is_class_forward(module.forward, module):
         return True
-    reviewed = _REVIEWED.get(type(module))
+    reviewed = REVIEWED.get(type(module))
     return reviewed is not None and reviewed.differs(module)
 
 
@@ -86,6 +122,15 @@ def runs_unknown_code(module: nn.Module) -> bool:
     )
 
 
-def may_skip(module: nn.Module, stock_class: type) -> bool:
-    """Whether calling `module` runs the reviewed forward of `stock_class`, and nothing else."""
-    return type(module) is stock_class and stock_class in _REVIEWED and not is_altered(module)
+def may_skip(module: nn.Module, stock_class: Any) -> bool:
+    """Whether calling `module` runs the reviewed forward of `stock_class`, and nothing else.
+
+    Recipes ask before each use, so that no answer can go stale. The usual case takes no other call.
+    """
+    if type(module) is not stock_class or (reviewed := REVIEWED.get(stock_class)) is None:
+        return False
+    if module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl:
+        return False
+    if stock_class.forward is reviewed.sole and "forward" not in module.__dict__:
+        return not (_global_forward_hooks or _global_forward_pre_hooks)
+    return not is_altered(module)

@@ -6,8 +6,7 @@ It decides once whether anything can be fused. If not, every module runs its sto
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,27 +14,15 @@ from torch.autograd import forward_ad
 
 from ditfuse.patching.forwards import GRAPHS, MARK, Method
 from ditfuse.patching.skipping import runs_unknown_code
-from ditfuse.patching.views import one_step
-from ditfuse.runtime import choice
+from ditfuse.runtime import choice, settings
 from ditfuse.runtime.backlog import compiling_side_by_side
-from ditfuse.runtime.tally import Tally, current_tally, watching_tally
-
-if TYPE_CHECKING:
-    from ditfuse.patching.replay.graphs import Graphs
-    from ditfuse.patching.state import Patch
+from ditfuse.runtime.step import current_step, note_fallback, within
+from ditfuse.runtime.tally import Tally
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-
-class Step(NamedTuple):
-    idle: bool
-    """Nothing in it can be fused."""
-    frozen: bool
-    """It is known that no gradient can start in it, although they are enabled."""
-
-
-current_step: ContextVar[Step | None] = ContextVar("ditfuse_step", default=None)
+DISABLED = "DITFUSE_DISABLE is set"
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
@@ -52,7 +39,7 @@ def devices_of(args: Arguments, kwargs: Keywords) -> list[torch.device]:
 
 def device_obstacle(*devices: torch.device) -> str | None:
     """Why "auto" has no kernel for any of these devices. The other backends always run recipes."""
-    if choice.current_backend.get() != "auto":
+    if current_step().backend != "auto":
         return None
     obstacles = [choice.obstacle(device, "auto") for device in dict.fromkeys(devices)]
     return obstacles[0] if obstacles and all(obstacles) else None
@@ -80,64 +67,51 @@ def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str 
 
 
 def run(
-    state: "Patch",
-    method: Method,
-    module: nn.Module,
-    args: Arguments,
-    kwargs: Keywords,
-    whole: bool,
+    patch: Any, method: Method, module: nn.Module, args: Arguments, kwargs: Keywords, whole: bool
 ) -> Any:
     """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
-    differentiable, devices = torch.is_grad_enabled(), devices_of(args, kwargs)
-    reason = device_obstacle(*devices) or mode_obstacle()
-    if differentiable and not reason:
+    outer, devices, frozen = current_step(), devices_of(args, kwargs), torch.is_grad_enabled()
+    reason = DISABLED if choice.is_disabled() else device_obstacle(*devices) or mode_obstacle()
+    if frozen and not reason:
         reason = gradient_obstacle(module, args, kwargs)
-    graphs = _graphs_of(module) if whole and current_step.get() is None else None
+    graphs = _graphs_of(module) if whole and outer.fusing is None else None
 
     def step(args: Arguments, kwargs: Keywords) -> Any:
-        with one_step(), compiling_side_by_side() if whole else contextlib.nullcontext():
+        with within(memo={}), compiling_side_by_side() if whole else contextlib.nullcontext():
             return method(module, *args, **kwargs)
 
-    with _following(state, Step(idle=bool(reason), frozen=differentiable)) as tally:
-        if reason:
-            tally.reasons[f"{type(module).__name__}: {reason}"] += 1
+    tally, options = Tally(), {"exact": patch.exact, "operators": settings.operators()}
+    try:
+        with within(tally=tally, fusing=not reason, frozen=frozen, **options):
+            if reason:
+                note_fallback(f"{type(module).__name__}: {reason}")
+                if whole and reason != DISABLED:
+                    _warn_once(patch, module, reason)
+                return method(module, *args, **kwargs)
             if whole:
-                _warn_once(state, module, reason)
-            return method(module, *args, **kwargs)
-        if whole:
-            state.refresh(module)
-        result = graphs.run(module, step, devices, args, kwargs) if graphs else step(args, kwargs)
-        if whole and tally.reasons and not tally.fused:
-            _warn_once(state, module, tally.reasons.most_common(1)[0][0])
-        return result
+                patch.refresh(module)
+            result = (
+                graphs.run(module, step, devices, args, kwargs) if graphs else step(args, kwargs)
+            )
+    finally:
+        patch.tally.add(tally)
+        if outer.watching:
+            outer.watching.add(tally)
+    if whole and tally.reasons and not tally.fused:
+        _warn_once(patch, module, tally.reasons.most_common(1)[0][0])
+    return result
 
 
-def _graphs_of(model: nn.Module) -> "Graphs | None":
+def _graphs_of(model: nn.Module) -> Any:
     graphs = model.__dict__.get(GRAPHS)
     if graphs and not graphs.serves(model):
         graphs = model.__dict__[GRAPHS] = type(graphs)()
     return graphs
 
 
-@contextlib.contextmanager
-def _following(state: "Patch", step: Step) -> Iterator[Tally]:
-    """Has the ops take the patch's options. Their counts go to it, and to any `counting()`."""
-    step_token, exact_token = current_step.set(step), choice.must_be_exact.set(state.exact)
-    tally_token = current_tally.set(tally := Tally())
-    try:
-        yield tally
-    finally:
-        current_tally.reset(tally_token)
-        choice.must_be_exact.reset(exact_token)
-        current_step.reset(step_token)
-        state.tally.add(tally)
-        if watching := watching_tally.get():
-            watching.add(tally)
-
-
-def _warn_once(state: "Patch", model: nn.Module, reason: str) -> None:
-    if not state.warned and choice.current_backend.get() == "auto":
-        state.warned = True
+def _warn_once(patch: Any, model: nn.Module, reason: str) -> None:
+    if not patch.warned and current_step().backend == "auto":
+        patch.warned = True
         message = f"ditfuse fused nothing in a step of {type(model).__name__}: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ditfuse.patching import search
@@ -20,8 +20,9 @@ from ditfuse.patching.replay.graphs import Graphs
 from ditfuse.patching.reporting import Report, report
 from ditfuse.runtime.buffers import copy_of
 from ditfuse.runtime.choice import interpreting
-from ditfuse.runtime.evidence import same_bits
-from ditfuse.runtime.operator import is_plain
+from ditfuse.runtime.evidence import agree
+from ditfuse.runtime.overlap import is_plain
+from ditfuse.runtime.step import counting
 from ditfuse.runtime.tally import Tally
 
 
@@ -62,7 +63,8 @@ class Verification:
 def verify(target: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """Calls a pipeline or model stock and patched, warm and from one random state, and compares.
 
-    It keeps the options of a target that is patched already, and leaves it as it was.
+    It keeps the options of a target that is patched already, and leaves it as it was. What is
+    compiled with our backend is compared with its eager code.
     """
     generators = [g for g in tree_leaves((args, kwargs)) if isinstance(g, torch.Generator)]
 
@@ -81,7 +83,6 @@ def side_by_side(
     target: Any, call: Callable[[str], Any], generators: list[torch.Generator]
 ) -> Verification:
     """`call` is told "warm-up", "stock" or "patched", and returns what must be identical."""
-    report(target)  # It refuses an unknown target before anything has run.
 
     def run(label: str) -> tuple[list[object], float]:
         with _same_randomness(generators), _same_attributes(target), torch.no_grad():
@@ -89,17 +90,28 @@ def side_by_side(
             seconds = now() - start
         return [*_contents(result)], seconds
 
-    with _as_stock(target):
+    with counting() as tally:
+        if _holds_compiled_code(target):
+            run("warm-up")
+    compiled, holders = tally.graphs > 0, _holders(target, tally.graphs > 0)
+    with (
+        _as_stock(holders),
+        torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext(),
+    ):
         (first, _), (stock, stock_seconds) = run("warm-up"), run("stock")
     if not any(isinstance(item, Tensor) for item in stock):
         raise TypeError("the call returned no tensor, array or picture that could be compared")
-    stock_repeats = _same(first, stock)
+    stock_repeats = agree(first, stock)
     del first
-    with _as_patched(target) as has_graphs:
-        verdicts = [_same(run("warm-up")[0], stock) for _ in range(1 + has_graphs)]
+    with _as_patched(target, holders) as has_graphs, counting() as tally:
+        verdicts = [agree(run("warm-up")[0], stock) for _ in range(1 + has_graphs)]
         patched, patched_seconds = run("patched")
-        counts = report(target)
-    identical = all(verdicts) and _same(patched, stock)
+        counts = report(target) if holders else Report(0, {})
+    if compiled:  # A patch does not count what runs in a compile of its whole model.
+        counts = dataclasses.replace(
+            counts, fused=tally.fused, reasons={**tally.reasons, **counts.unpatched}
+        )
+    identical = all(verdicts) and agree(patched, stock)
     interpreted = interpreting() and counts.fused > 0
     return Verification(
         identical, stock_seconds, patched_seconds, counts, stock_repeats, interpreted
@@ -115,7 +127,7 @@ def now() -> float:
 def _contents(result: Any) -> Iterator[object]:
     """A result's tensors, arrays and pictures, as tensors on the host, and its plain values."""
     if isinstance(result, Tensor):
-        yield result.detach().to("cpu", copy=True)
+        yield result.detach().to("cpu", copy=True).contiguous()
     elif hasattr(result, "__array_interface__") and hasattr(result, "tobytes"):
         yield result.__array_interface__["shape"], result.__array_interface__["typestr"]
         yield torch.frombuffer(bytearray(b"\0" + result.tobytes()), dtype=torch.uint8)
@@ -126,13 +138,6 @@ def _contents(result: Any) -> Iterator[object]:
         yield from _contents(vars(result))
     elif isinstance(result, (bool, int, float, str)):
         yield repr(result)
-
-
-def _same(a: list[object], b: list[object]) -> bool:
-    def same(x: Any, y: Any) -> bool:
-        return type(x) is type(y) and (same_bits(x, y) if isinstance(x, Tensor) else x == y)
-
-    return len(a) == len(b) and all(map(same, a, b))
 
 
 @contextlib.contextmanager
@@ -149,7 +154,7 @@ def _same_randomness(generators: list[torch.Generator]) -> Iterator[None]:
 @contextlib.contextmanager
 def _same_attributes(target: Any) -> Iterator[None]:
     """A call leaves its timesteps in the scheduler, and its options in the pipeline."""
-    parts = [] if isinstance(target, nn.Module) else [target, *target.components.values()]
+    parts = [target, *target.components.values()] if hasattr(target, "components") else []
     owners = [p for p in parts if p is target or "Scheduler" in type(p).__name__]
     kept = [
         {name: copy.copy(own) if type(own) is list else own for name, own in vars(owner).items()}
@@ -165,15 +170,26 @@ def _same_attributes(target: Any) -> Iterator[None]:
             vars(owner).update(attributes)
 
 
-def _holders(target: Any) -> list[Any]:
-    modules = (module for model in search.models_in(target) for module in model.modules())
-    return [*dict.fromkeys(modules), *search.processors_in(target)]
+def _holds_compiled_code(target: Any) -> bool:
+    modules = [module for part in search.parts_of(target).values() for module in part.modules()]
+    calls = (vars(own).get(name) for own in modules for name in ("forward", "_compiled_call_impl"))
+    return any(hasattr(call, "_torchdynamo_orig_callable") for call in (target, *calls))
+
+
+def _holders(target: Any, compiled: bool) -> list[Any]:
+    """All that may have a mark. A compiled target needs no known model, and is not patched."""
+    with contextlib.suppress(*[TypeError] * compiled):
+        found = search.search(target)
+        modules = (module for model in found.models for module in model.modules())
+        holders = [*dict.fromkeys(modules), *found.processors.values()]
+        return holders if not compiled or any(MARK in vars(own) for own in holders) else []
+    return []
 
 
 @contextlib.contextmanager
-def _as_stock(target: Any) -> Iterator[None]:
+def _as_stock(holders: list[Any]) -> Iterator[None]:
     """A module without its mark runs stock's code."""
-    marks = [(own, vars(own).pop(MARK)) for own in _holders(target) if MARK in vars(own)]
+    marks = [(own, vars(own).pop(MARK)) for own in holders if MARK in vars(own)]
     try:
         yield
     finally:
@@ -182,13 +198,12 @@ def _as_stock(target: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _as_patched(target: Any) -> Iterator[bool]:
+def _as_patched(target: Any, holders: list[Any]) -> Iterator[bool]:
     """Patched, with counts and graphs that start anew. It gives whether there are graphs."""
-    holders = _holders(target)
     states = {vars(own)[MARK] for own in holders if MARK in vars(own)}
     with_graphs = [own for own in holders if GRAPHS in vars(own)]
     with contextlib.ExitStack() as stack:
-        if not states:
+        if holders and not states:
             stack.callback(unpatch, patch(target))
         for state in states:
             stack.callback(setattr, state, "tally", state.tally)

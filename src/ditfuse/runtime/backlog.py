@@ -8,16 +8,16 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from ditfuse.runtime import choice, selfcheck, trial
 from ditfuse.runtime.call import Call, Plan, Probe, tensors_of
+from ditfuse.runtime.errors import LoadError
 from ditfuse.runtime.experiment import Postponed, apart, is_capturing
 from ditfuse.runtime.launch import Launch, variant
-from ditfuse.runtime.tally import current_tally
+from ditfuse.runtime.step import current_step, within
 
 COMPILING = "its kernel is being compiled"
 PATIENCE = 8
@@ -40,7 +40,7 @@ class _Check:
 
     def run(self) -> None:
         """The self-check keeps its verdict. An error comes up again at the kernel's next call."""
-        with contextlib.suppress(choice.LoadError, Postponed, torch.OutOfMemoryError):
+        with contextlib.suppress(LoadError, Postponed, torch.OutOfMemoryError):
             for storage, size in self._sizes:
                 storage.resize_(size)
             with torch.cuda.device_of(self._call[0]):
@@ -67,7 +67,7 @@ class Backlog:
         with contextlib.suppress(torch.OutOfMemoryError):
             if self._calls[kernel] == 1:
                 self._start(plan, device)
-            tally = current_tally.get()
+            tally = current_step().tally
             # The first op waits, so that even a tiny model's first step reports fused calls.
             if tally and tally.fused and self._calls[kernel] <= PATIENCE:
                 check = kernel, tuple(plan.doubts), min(trial.elements(outs), trial.ELEMENTS)
@@ -84,7 +84,7 @@ class Backlog:
             if (key := (variant(launch), device)) not in self._builds:
                 self._builds[key] = [pool.submit(job) for job in choice.build_jobs(launch, device)]
 
-        with choice.diverting(build), apart(device):
+        with within(divert=build), apart(device):
             assert plan.launch is not None
             choice.bind(plan.launch, device)
             for probe in selfcheck.unsettled(plan.doubts, device):
@@ -103,15 +103,8 @@ class Backlog:
             self._pool.shutdown(cancel_futures=True)
 
 
-current_backlog: ContextVar[Backlog | None] = ContextVar("ditfuse_backlog", default=None)
-
-
 @contextlib.contextmanager
 def compiling_side_by_side() -> Iterator[None]:
-    token = current_backlog.set(backlog := Backlog())
-    try:
+    with contextlib.closing(Backlog()) as backlog, within(backlog=backlog):
         yield
         backlog.finish()
-    finally:
-        current_backlog.reset(token)
-        backlog.close()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, get_type_hints
 
 import torch
 from torch import Tensor
@@ -78,9 +78,12 @@ class Call(Protocol):
         """How kernels compute this call, or why none does."""
 
 
+hints_of: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
+
+
 @functools.cache
 def tensor_places(call_type: Any) -> tuple[int, ...]:
-    hints = call_type.__annotations__.values()
+    hints = hints_of(call_type).values()
     return tuple(place for place, hint in enumerate(hints) if hint in (Tensor, Tensor | None))
 
 
@@ -89,7 +92,7 @@ def settings_of(call_type: Any) -> settings.Reader:
     return getattr(call_type, "settings", settings.operators)
 
 
-def tensors_of(call: Call) -> list[Tensor | None]:
+def tensors_of(call: Any) -> list[Tensor | None]:
     call_type: Any = type(call)
     return [call[place] for place in tensor_places(call_type)]
 

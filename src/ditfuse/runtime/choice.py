@@ -4,63 +4,31 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 
-from ditfuse.runtime.launch import Launch, Launches, variant
+from ditfuse.runtime.call import Result
+from ditfuse.runtime.guards import allocator, picker
+from ditfuse.runtime.launch import Launch, Launches, ceil_div, variant
+from ditfuse.runtime.step import current_step, valid_backend, within
 
-_BACKENDS = ("auto", "triton", "torch")
 _OLDEST_GPU = (8, 0)  # The first with bf16.
 
 
-def _valid(name: str, source: str) -> str:
-    if name not in _BACKENDS:
-        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(_BACKENDS)}")
-    return name
-
-
-_DEFAULT = _valid(os.environ.get("DITFUSE_BACKEND") or "auto", "DITFUSE_BACKEND")
-current_backend = ContextVar("ditfuse_backend", default=_DEFAULT)
-must_be_exact = ContextVar("ditfuse_exact", default=True)
-"""Whether "auto" runs only kernels that pass the self-check. `patch(exact=False)` clears it."""
-
-_warned_of: set[str] = set()
-_diversion: ContextVar[Callable[[Launch], None] | None] = ContextVar("ditfuse_to", default=None)
-
-
-class LoadError(RuntimeError):
-    """A kernel cannot be compiled or loaded. The arguments: error type, message, cache folder."""
-
-    def __str__(self) -> str:
-        kind, message, folder = self.args
-        return (
-            f"a kernel cannot be built or loaded ({kind}: {message}). If Triton's cache is "
-            f"damaged, delete {folder}"
-        )
-
-    def warn_once(self) -> str:
-        """Warns once for each type of error, and gives the reason for a report."""
-        if self.args[0] not in _warned_of:
-            _warned_of.add(self.args[0])
-            warnings.warn(f"ditfuse runs PyTorch instead: {self}", RuntimeWarning, stacklevel=2)
-        return f"the kernel cannot be built or loaded ({self.args[0]})"
-
-
-@contextlib.contextmanager
-def backend(name: str) -> Iterator[None]:
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
     """Choose how ops run in this thread or task. The default comes from `DITFUSE_BACKEND`.
 
     `"auto"` picks by each tensor's device. `"torch"` always takes the reference. `"triton"` runs
     the kernel, without a self-check, or raises with the reason; under `TRITON_INTERPRET=1` it works
     on CPU tensors.
     """
-    token = current_backend.set(_valid(name, "backend"))
-    try:
-        yield
-    finally:
-        current_backend.reset(token)
+    return within(backend=valid_backend(name, "backend"))
+
+
+def is_disabled() -> bool:
+    return os.environ.get("DITFUSE_DISABLE") == "1"
 
 
 def interpreting() -> bool:
@@ -96,13 +64,16 @@ def obstacle(device: torch.device, mode: str) -> str | None:
 
 
 def _bind_in_turn(launches: Launches, device: torch.device) -> Callable[[Sequence[int]], None]:
-    steps = [(bind(launch, device), places) for launch, places in launches.steps]
+    """The scratch buffers are parts of one allocation, each aligned for any vector."""
+    steps = [(bind(launch, device), picker(places)) for launch, places in launches.steps]
+    *offsets, size = accumulate((256 * ceil_div(4 * n, 256) for n in launches.scratch), initial=0)
+    allocate = allocator(Result((size,), torch.uint8), device)
 
     def launcher(addresses: Sequence[int]) -> None:
-        scratch = [torch.empty(n, dtype=torch.float32, device=device) for n in launches.scratch]
-        addresses = [*addresses, *map(torch.Tensor.data_ptr, scratch)]
-        for run, places in steps:
-            run([addresses[place] for place in places])
+        scratch = allocate()
+        addresses = [*addresses, *map(scratch.data_ptr().__add__, offsets)]
+        for run, pick in steps:
+            run(pick(addresses))
 
     return launcher
 
@@ -111,7 +82,7 @@ def bind(launch: Launch | Launches, device: torch.device) -> Callable[[Sequence[
     """A function that runs `launch` on `device`, given the present operands' addresses."""
     if isinstance(launch, Launches):
         return _bind_in_turn(launch, device)
-    if take := _diversion.get():
+    if take := current_step().divert:
         take(launch)
         return lambda addresses: None
     if interpreting():
@@ -121,16 +92,6 @@ def bind(launch: Launch | Launches, device: torch.device) -> Callable[[Sequence[
     from ditfuse.runtime import compiler
 
     return compiler.bind(launch, device)
-
-
-@contextlib.contextmanager
-def diverting(take: Callable[[Launch], None]) -> Iterator[None]:
-    """Inside it, `bind` hands each launch to `take`, and no kernel runs."""
-    token = _diversion.set(take)
-    try:
-        yield
-    finally:
-        _diversion.reset(token)
 
 
 def build_jobs(launch: Launch, device: torch.device) -> list[Callable[[], object]]:

@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
-from ditfuse.runtime.choice import LoadError
+from ditfuse.runtime.errors import LoadError
 from ditfuse.runtime.launch import VECTOR_BYTES, Integer, Launch, Pointer, variant
 
 Launcher = Callable[[Sequence[int]], None]

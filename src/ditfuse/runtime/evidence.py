@@ -120,3 +120,17 @@ def rounds_of_factors(results: int, weight_shape: Sequence[int]) -> int:
     """As `rounds`, but so that a weight of few rows takes each part too."""
     count = rounds(results)
     return count and max(count, 3 if weight_shape[0] < 3 else 1)
+
+
+def agree(found: Sequence[object], expected: Sequence[object]) -> bool:
+    """Whether two runs have done the same. Strides count too: they decide later bits."""
+
+    def strides(x: Tensor) -> list[int]:
+        return [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
+
+    def same(a: object, b: object) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return strides(a) == strides(b) and same_bits(a, b)
+        return repr(a) == repr(b)
+
+    return len(found) == len(expected) and all(map(same, found, expected))

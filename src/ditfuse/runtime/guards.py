@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ditfuse.runtime.call import Outs, Result
+from ditfuse.runtime.call import Result
 
 
 def _private(name: str) -> Any:
@@ -22,34 +22,32 @@ def _private(name: str) -> Any:
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Takes the items at those places of a tuple, as a tuple even if there is only one."""
     start = places[0] if places else 0
-    if list(places) == list(range(start, start + len(places))):
-        return itemgetter(slice(start, start + len(places)))
+    if list(places) == list(range(start, start + len(places))) and not start < 0 <= places[-1]:
+        return itemgetter(slice(start, (start + len(places) or None) if places else 0))
     return itemgetter(*places)
 
 
-def _traits(tensor: Tensor | None) -> object:
-    if tensor is None:
+def _traits(tensor: Any) -> object:
+    if not isinstance(tensor, Tensor):
         return None
     kind = type(tensor), torch._C._dispatch_keys(tensor).raw_repr(), tensor.requires_grad
     return kind, tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
-def matcher(slots: Outs) -> Callable[[Outs], bool]:
-    """Says whether other slots hold tensors like these in the same places.
+def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Says whether its arguments are tensors like these.
 
     That covers type, dispatch keys, dtype, device, requires_grad, shape and strides.
     """
     guard_type = _private("TensorGuards")
-    if guard_type is None:
-        traits = list(map(_traits, slots))
-        return lambda others: list(map(_traits, others)) == traits
-    take = picker([place for place, tensor in enumerate(slots) if tensor is not None])
+    if guard_type is None or not tensors:
+        traits = [*map(_traits, tensors)]
+        return lambda *others: [*map(_traits, others)] == traits
     guard = functools.partial(guard_type, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    if len(set(map(id, take(slots)))) == len(take(slots)):
-        check_all = guard(*take(slots)).check
-        return lambda others: check_all(*take(others))
-    guards = [guard(tensor) for tensor in take(slots)]  # One guard would reject a repeated tensor.
-    return lambda others: all(map(guard_type.check, guards, take(others)))
+    if len(set(map(id, tensors))) == len(tensors):
+        return guard(*tensors).check
+    guards = [*map(guard, tensors)]  # One guard would reject a repeated tensor.
+    return lambda *others: all(map(guard_type.check, guards, others))
 
 
 def allocator(result: Result, device: torch.device) -> Callable[[], Tensor]:

@@ -1,25 +1,27 @@
 """Runs an op's calls: traced, as a kernel, in parts or through the reference."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from math import gcd
-from typing import Any, cast
+from operator import is_not
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ditfuse.runtime import overlap
-from ditfuse.runtime.backlog import COMPILING, Backlog, current_backlog
+from ditfuse.runtime.backlog import COMPILING
 from ditfuse.runtime.call import Outs, Result, settings_of, tensor_places
-from ditfuse.runtime.choice import current_backend, must_be_exact
 from ditfuse.runtime.guards import picker
+from ditfuse.runtime.overlap import is_plain
 from ditfuse.runtime.reference import evaluate, laid_out, without_autocast
 from ditfuse.runtime.registration import register, with_plain_options
 from ditfuse.runtime.route import Route
-from ditfuse.runtime.tally import current_tally, note_fallback
+from ditfuse.runtime.settings import operators
+from ditfuse.runtime.step import current_step, note_fallback
 from ditfuse.runtime.validation import check_everything, check_out, out_label
 
 Fields = tuple[Any, ...]
@@ -27,7 +29,7 @@ Fields = tuple[Any, ...]
 
 MOST_KEYS = 256
 _MOST_ROUTES_PER_KEY = 16  # They differ in strides, dtypes or the later operands' shapes.
-_address = Tensor.data_ptr
+_address, _is_given = Tensor.data_ptr, functools.partial(is_not, None)
 
 OPERATORS: list["Operator"] = []
 
@@ -49,6 +51,13 @@ class Operator:
         OPERATORS.append(self)
 
     def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
+        if is_dynamo_compiling():
+            return self._traced(fields, outs)
+        if _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active():
+            return self._under_a_mode(fields, outs)
+        return self._eager(fields, outs)
+
+    def _under_a_mode(self, fields: Fields, outs: Outs) -> list[Tensor]:
         if is_compiling():
             return self._traced(fields, outs)
         if _len_torch_dispatch_stack():
@@ -57,15 +66,9 @@ class Operator:
             return self._traced(call, outs)
         if _is_tracing():
             return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
-        if _are_functorch_transforms_active():
-            return self._in_a_transform(fields, outs)
-        return self._eager(fields, outs)
-
-    def _in_a_transform(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        """`torch.func` wraps each new tensor, even one that is computed from constants alone."""
         if not all(is_plain(x) for x in (*fields, *outs) if isinstance(x, Tensor)):
             return self._unusual(fields, outs)
-        with torch._C._DisableFuncTorch():
+        with torch._C._DisableFuncTorch():  # It would wrap even a result of constants.
             return self._eager(fields, outs)
 
     def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
@@ -77,26 +80,27 @@ class Operator:
 
     def _eager(self, fields: Fields, outs: Outs) -> list[Tensor]:
         """The hot path: it is written for speed, and asks each tensor only for its address."""
-        mode = current_backend.get()
-        exact = mode == "auto" and must_be_exact.get()
-        slots = (*self._tensors(fields), *outs)
-        tensors = [tensor for tensor in slots if tensor is not None]
+        step, slots = current_step(), (*self._tensors(fields), *outs)
+        mode, exact, switches = step.backend, step.exact, step.operators
+        if switches is None or self._settings is not operators:
+            switches = self._settings()
+        tensors: list[Any] = [*filter(_is_given, slots)]
         try:
-            addresses = list(map(_address, tensors))
+            addresses = [*map(_address, tensors)]
             misaligned = gcd(16, *addresses) < 16 and tuple(a % 16 for a in addresses)
-            options, path = self._options(fields), (mode, exact, self._settings())
-            key = (fields[0].shape, options, path, misaligned, len(tensors))
+            options = self._options(fields)
+            key = (fields[0].shape, options, mode, exact, switches, misaligned, len(tensors))
             candidates = self.routes.get(key, ())
         except (AttributeError, RuntimeError, TypeError):  # Not a tensor, or one without memory.
             return self._unusual(fields, outs)
         for route in candidates:
-            if route.matches(slots):
+            if route.matches(*route.present(slots)):
                 break
         else:
             call = self.call_type(*fields)
             if with_plain_options(call) is not call or not all(map(is_plain, tensors)):
                 return self._unusual(fields, outs)
-            route = self._add_route(key, Route(call, outs, mode, exact))
+            route = self._add_route(key, Route(call, outs, mode, exact and mode == "auto"))
 
         if route.gpu is not None and route.gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(route.gpu):
@@ -126,9 +130,8 @@ class Operator:
         route.launch(addresses)
         if route.neighbours:  # Autograd must learn that the caller's buffers changed.
             torch._C._increment_version(results)
-        tally = current_tally.get()
-        if tally is not None:
-            tally.fused += 1
+        if step.tally is not None:
+            step.tally.fused += 1
         return results
 
     def _add_route(self, key: tuple[object, ...], route: Route) -> Route:
@@ -158,7 +161,7 @@ class Operator:
         """This is no fallback. If only the kernel fits in memory, the call waits for it."""
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._by_reference(fields, outs, route.results)
-        cast(Backlog, current_backlog.get()).finish()
+        current_step().backlog.finish()
         return self._eager(fields, outs)
 
     def _checked_fall_back(self, fields: Fields, outs: Outs, reason: str) -> list[Tensor]:
@@ -169,7 +172,7 @@ class Operator:
     def _fall_back(
         self, fields: Fields, outs: Outs, results: Sequence[Result], reason: str
     ) -> list[Tensor]:
-        if current_backend.get() == "triton":
+        if current_step().backend == "triton":
             raise RuntimeError(f"{self.name} cannot run its kernel: {reason}")
         note_fallback(f"{self.name}: {reason}")
         return self._by_reference(fields, outs, results)
@@ -183,14 +186,6 @@ class Operator:
                 value = laid_out(value.clone() if id(value) in inputs else value, result)
             values.append(value)
         return [value if out is None else out.copy_(value) for out, value in zip(outs, values)]
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are what its memory holds."""
-    if not overlap.has_storage(tensor) or tensor.is_quantized:
-        return False
-    in_memory = tensor.data_ptr() != 0 or tensor.is_meta or tensor.numel() == 0
-    return in_memory and not (tensor.is_neg() or tensor.is_conj())
 
 
 def _has_tangent(tensor: Tensor) -> bool:

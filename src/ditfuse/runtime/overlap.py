@@ -21,6 +21,14 @@ def has_memory(tensor: Tensor) -> bool:
     return has_storage(tensor) and tensor.data_ptr() != 0 and not tensor.is_meta
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are what its memory holds."""
+    if not has_storage(tensor) or tensor.is_quantized:
+        return False
+    in_memory = tensor.data_ptr() != 0 or tensor.is_meta or tensor.numel() == 0
+    return in_memory and not (tensor.is_neg() or tensor.is_conj())
+
+
 def span(tensor: Tensor) -> int:
     """Bytes from the start of the first element to the end of the last."""
     if tensor.numel() == 0:

@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 import torch
 from torch import Tensor
 
-from ditfuse.runtime.call import Call, Result, tensor_places
+from ditfuse.runtime.call import Call, Result, hints_of, tensor_places
 from ditfuse.runtime.reference import evaluate
 from ditfuse.runtime.validation import check_call
 
@@ -44,7 +44,7 @@ def with_plain_options(call: Any) -> Any:
     Triton cannot take a NumPy number, and a tensor could change while it is a key of the cache.
     """
     changes = {}
-    for (name, hint), value in zip(type(call).__annotations__.items(), call):
+    for (name, hint), value in zip(hints_of(type(call)).items(), call):
         if hint in _CONVERSIONS and not _is_plain_option(value, hint):
             convert, expected = _CONVERSIONS[hint]
             try:
@@ -69,9 +69,7 @@ def _schema(call_type: Any) -> str:
         text = json.dumps(default) if isinstance(default, (str, tuple)) else default
         return f"{_SCHEMA_TYPES[hint]} {name}={text}"
 
-    return (
-        f"({', '.join(argument(*item) for item in call_type.__annotations__.items())}) -> Tensor[]"
-    )
+    return f"({', '.join(argument(*item) for item in hints_of(call_type).items())}) -> Tensor[]"
 
 
 def _empty(like: Tensor, result: Result) -> Tensor:

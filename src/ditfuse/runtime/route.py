@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ditfuse.runtime import choice, guards, overlap, selfcheck
-from ditfuse.runtime.backlog import COMPILING, current_backlog
+from ditfuse.runtime.backlog import COMPILING
 from ditfuse.runtime.call import Call, Outs, tensors_of
+from ditfuse.runtime.errors import LoadError
 from ditfuse.runtime.experiment import Postponed
+from ditfuse.runtime.step import current_step
 from ditfuse.runtime.validation import check_everything, check_memory, check_writable
 
 _MOST_PLACEMENTS = 64
@@ -27,7 +29,8 @@ class Route:
         self.results = check_everything(call, outs)
         device, slots = call[0].device, (*tensors_of(call), *outs)
         tensors = [tensor for tensor in slots if tensor is not None]
-        self.matches = guards.matcher(slots)
+        self.present = guards.picker([place for place, own in enumerate(slots) if own is not None])
+        self.matches = guards.matcher(tensors)
         self.gpu = device.index if device.type == "cuda" else None
         self.differentiable = any(tensor.requires_grad for tensor in tensors)
         self.allocators = [guards.allocator(result, device) for result in self.results]
@@ -65,13 +68,13 @@ class Route:
         self.in_parts = plan.in_parts
         if plan.launch is None:
             return next((doubt for doubt in plan.doubts if isinstance(doubt, str)), "")
-        if exact and (backlog := current_backlog.get()) and backlog.postpones(call, results, plan):
+        if exact and (backlog := current_step().backlog) and backlog.postpones(call, results, plan):
             raise Postponed(COMPILING)
         try:
             if exact and (failure := selfcheck.failure(call, results, plan)):
                 return failure
             self.launch = choice.bind(plan.launch, device)
-        except choice.LoadError as error:
+        except LoadError as error:
             if mode == "triton":
                 raise
             return error.warn_once()

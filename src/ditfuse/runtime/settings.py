@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch.nn.attention import current_flash_attention_impl
 
-from ditfuse.runtime import choice
+from ditfuse.runtime.step import current_step
 
 Reader = Callable[[], Hashable]
 
@@ -93,8 +93,7 @@ everything = _reader(
     "_get_native_aot_unconditional_masked",
     _fp32_precision("cuda", "rnn"),
     torch.get_default_dtype,
-    choice.current_backend.get,
-    choice.must_be_exact.get,
+    lambda: (current_step().backend, current_step().exact),
 )
 
 

@@ -9,12 +9,13 @@ from diffusers.hooks import apply_group_offloading
 from peft import LoraConfig
 
 from ditfuse.patching import forwards
-from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime.operator import Operator
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.linears import block_linears
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
-from tests.models.contract import either_order
+from tests.models.denoisers.contract import either_order
 from tests.models.rig import Rig
 from tests.models.text.contract import assert_same
 
@@ -153,7 +154,7 @@ class Contract:
         with pytest.warns(RuntimeWarning, match="unfused"):
             rig.assert_same()
         assert calls == []
-        assert [r for r in report(rig.twin).reasons if r.startswith(f"{recipe.label}: its code")]
+        assert [r for r in report(rig.twin).reasons if r.startswith(f"{recipe.layer}: its code")]
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("family", ["flux2", "wan", "qwen-image"])

@@ -2,15 +2,15 @@ import pytest
 import torch
 from diffusers.hooks.layerwise_casting import apply_layerwise_casting_hook
 
-from ditfuse.models.linear.casting import RECIPES
-from ditfuse.patching.patcher import report
+from ditfuse.models.linear.casting import FAMILY
+from ditfuse.patching.reporting import report
 from tests.models.linear.contract import Contract
 
 pytestmark = pytest.mark.without_a_gpu
 
 
 class TestLayerwiseCasting(Contract):
-    recipes, op = RECIPES, "dequantise"
+    recipes, op = FAMILY.parts, "dequantise"
 
     def convert(self, model, names):
         for name in names:

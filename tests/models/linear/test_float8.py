@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from ditfuse.models.linear import float8
-from ditfuse.models.linear.float8 import RECIPES
-from ditfuse.patching.patcher import report
+from ditfuse.models.linear.float8 import FAMILY
+from ditfuse.patching.reporting import report
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.models.linear.contract import CopyableContract
 from tests.models.rig import on_kernels
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 
 
 class TestFloat8(CopyableContract):
-    recipes, op = RECIPES, "quantise"
+    recipes, op = FAMILY.parts, "quantise"
 
     def convert(self, model, names):
         as_float8(model, names, per_row=True)

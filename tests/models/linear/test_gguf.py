@@ -6,9 +6,10 @@ import pytest
 import torch
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
-from ditfuse.models.linear.gguf import RECIPES
+from ditfuse.models.linear.gguf import FAMILY
 from ditfuse.ops.block_formats import GGUF_FORMATS
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.samples.linears import as_gguf, block_linears
 from tests.models.linear.contract import Contract
 from tests.support.gguf_blocks import random_blocks
@@ -31,7 +32,7 @@ def write_file(path, model):
 
 
 class TestGGUF(Contract):
-    recipes, op = RECIPES, "dequantise"
+    recipes, op = FAMILY.parts, "dequantise"
     stock_cannot = ("sequential",)
 
     def convert(self, model, names):

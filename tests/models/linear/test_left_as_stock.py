@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from ditfuse.patching.patcher import report
+from ditfuse.patching.reporting import report
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.linears import block_linears
-from tests.models.contract import either_order
+from tests.models.denoisers.contract import either_order
 from tests.models.rig import Rig
 
 

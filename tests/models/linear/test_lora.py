@@ -3,8 +3,8 @@ import torch
 from peft import LoHaConfig, LoraConfig, inject_adapter_in_model
 from peft.utils.hotswap import prepare_model_for_compiled_hotswap
 
-from ditfuse.models.linear.lora import RECIPES
-from ditfuse.patching.patcher import report
+from ditfuse.models.linear.lora import FAMILY
+from ditfuse.patching.reporting import report
 from ditfuse.samples.linears import block_linears
 from tests.models.linear.contract import CopyableContract, add_lora
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.without_a_gpu
 
 
 class TestLora(CopyableContract):
-    recipes, op = RECIPES, "low_rank"
+    recipes, op = FAMILY.parts, "low_rank"
 
     def convert(self, model, names):
         config = LoraConfig(r=8, lora_alpha=5, target_modules=names, init_lora_weights=False)

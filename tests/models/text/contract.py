@@ -8,7 +8,8 @@ import pytest
 import torch
 from diffusers.hooks import apply_group_offloading
 
-from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.reporting import report
 from tests.models.rig import on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
 from tests.support.tensors import real_strides

@@ -3,8 +3,10 @@ import copy
 import torch
 import transformers
 
-from ditfuse.models.text import qwen3, qwen3_vl
-from ditfuse.patching.patcher import patch, report
+from benchmarks.support.families import family_of
+from ditfuse.models.text import qwen3
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from ditfuse.samples.weights import seeded
 from tests.models.rig import on_kernels
@@ -13,7 +15,7 @@ from tests.support.bits import assert_same_bits
 
 
 class TestQwen3(Contract):
-    family, sample = qwen3.FAMILY, TEXT_ENCODERS["qwen3"]
+    family, sample = family_of("text.qwen3", qwen3), TEXT_ENCODERS["qwen3"]
 
     def test_generation_with_a_cache(self, device):
         stock, twin = self.pair(device)
@@ -26,7 +28,7 @@ class TestQwen3(Contract):
 
 
 class TestQwen3VL(Contract):
-    family, sample = qwen3_vl.FAMILY, TEXT_ENCODERS["qwen3-vl"]
+    family, sample = family_of("text.qwen3_vl", qwen3), TEXT_ENCODERS["qwen3-vl"]
 
     def test_inside_the_model_that_sees_pictures(self, device):
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}

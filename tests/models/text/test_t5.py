@@ -1,10 +1,11 @@
+from benchmarks.support.families import family_of
 from ditfuse.models.text import t5, umt5
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from tests.models.text.contract import Contract, assert_same
 
 
 class TestT5(Contract):
-    family, sample = t5.FAMILY, TEXT_ENCODERS["t5"]
+    family, sample = family_of("text.t5", t5), TEXT_ENCODERS["t5"]
 
 
 class TestUMT5(Contract):

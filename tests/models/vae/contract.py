@@ -9,7 +9,8 @@ import torch
 from diffusers.hooks import apply_group_offloading
 
 from ditfuse.ops.channel import axes
-from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.reporting import report
 from ditfuse.samples.autoencoders import noise
 from tests.models.rig import on_kernels, tensors_of
 from tests.support.bits import assert_same_bits

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 from ditfuse.models.vae.convolution import Convolution, keeps_its_bits
 from ditfuse.models.vae.maps import Map
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.runtime import memory
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.evidence import Noise, same_bits

@@ -4,7 +4,7 @@ import pytest
 
 from ditfuse.models.vae import maps
 from ditfuse.models.vae.kl import FAMILY
-from ditfuse.patching.patcher import report
+from ditfuse.patching.reporting import report
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from tests.models.vae.contract import BriefContract, Contract, Pair, channels_last
 

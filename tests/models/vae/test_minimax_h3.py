@@ -1,13 +1,14 @@
 import pytest
 import torch
 
-from ditfuse.models.vae.minimax_h3 import FAMILY
+from benchmarks.support.families import family_of
+from ditfuse.models.vae import minimax_h3
 from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from tests.models.vae.contract import Contract
 
 
 class TestMiniMaxH3(Contract):
-    family, sample = FAMILY, AUTOENCODERS["minimax-h3"]
+    family, sample = family_of("vae.minimax_h3", minimax_h3), AUTOENCODERS["minimax-h3"]
     frames = {"decode": 12, "encode": 17}  # noqa: RUF012
 
     def halves(self, direction):

@@ -3,8 +3,9 @@ import io
 import pytest
 import torch
 
-from ditfuse.models.vae.wan import FAMILY
-from ditfuse.patching.patcher import report
+from benchmarks.support.families import family_of
+from ditfuse.models.vae import wan
+from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from tests.models.rig import on_kernels
@@ -15,7 +16,7 @@ from tests.support.tensors import real_strides
 
 @pytest.mark.without_a_gpu("essential", "smoke")
 class TestWan21(Contract):
-    family, sample = FAMILY, AUTOENCODERS["wan"]
+    family, sample = family_of("vae.wan", wan), AUTOENCODERS["wan"]
 
     def enable_small_tiles(self, vae):
         vae.enable_tiling(8, 8, 8, 8)
@@ -60,4 +61,4 @@ class TestWan21(Contract):
 
 
 class TestWan22(BriefContract):
-    family, sample = FAMILY, AUTOENCODERS["wan2.2"]
+    family, sample = family_of("vae.wan", wan), AUTOENCODERS["wan2.2"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ditfuse.ops.channel import axes, groups
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits, on_kernel
 from tests.support.tensors import (
     DTYPES,
@@ -106,13 +106,13 @@ def test_shapes_without_a_kernel_have_torchs_result(device, shape, auto_has_kern
 def test_the_self_check_passes_and_pytorch_normalises_if_not(device, auto_has_kernels, monkeypatch):
     monkeypatch.setattr(groups, "ROUND_ELEMENTS", 4)
     make = maker(device, torch.bfloat16)
-    x, weight = make(1, 4, 4, 4), make(4)
+    x, weight = make(1, 4, 8, 4), make(4)
     with as_on_gpu(), counting() as tally:
         assert_same_bits(group_norm(x, 2, weight), F.group_norm(x, 2, weight))
         assert (tally.fused, tally.reasons) == (1, {})
         monkeypatch.setattr(groups, "has_pytorch_statistics", lambda *_: False)
-        y = group_norm(x[:, :, :2], 2, weight, activation="silu")
-        assert_same_bits(y, F.silu(F.group_norm(x[:, :, :2], 2, weight)))
+        y = group_norm(x[:, :, :4], 2, weight, activation="silu")
+        assert_same_bits(y, F.silu(F.group_norm(x[:, :, :4], 2, weight)))
     assert [reason.partition(" differs")[0] for reason in tally.reasons] == [
         "channel: the kernel's group norm"
     ]

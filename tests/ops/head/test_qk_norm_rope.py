@@ -10,7 +10,7 @@ from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support import tensors
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference, same_fields
 from tests.support.tensors import assert_fills_exactly, laid_out, maker, values

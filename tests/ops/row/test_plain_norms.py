@@ -11,7 +11,7 @@ from ditfuse.ops.reduction import TOO_WIDE, WIDEST
 from ditfuse.ops.row.modulate import modulate, residual_modulate
 from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting
+from ditfuse.runtime.step import counting
 from tests.support import tensors
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
 from tests.support.tensors import assert_fills_exactly, laid_out, maker, values

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ditfuse.patching.replay import gpu
 from ditfuse.runtime.buffers import fill
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.tally import counting_apart
+from ditfuse.runtime.step import counting_apart
 from tests.patching.replay.pair import Pair
 
 

@@ -2,7 +2,8 @@ import dataclasses
 
 import torch
 
-from ditfuse.patching.patcher import patch, report
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
 from ditfuse.samples.denoisers import SAMPLES
 from tests.models.rig import Rig, tensors_of
 from tests.support.bits import assert_same_bits

@@ -13,11 +13,13 @@ from peft import LoraConfig
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ditfuse.models import flux2
+from ditfuse.models.denoisers import flux2
 from ditfuse.patching.forwards import GRAPHS
-from ditfuse.patching.patcher import patch, report, unpatch
+from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.replay import graphs
-from ditfuse.runtime.choice import backend, current_backend
+from ditfuse.patching.reporting import report
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.step import current_step
 from ditfuse.samples.pipeline import klein
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from tests.models.rig import tensors_of
@@ -211,7 +213,7 @@ def test_a_copy_leaves_them_behind_and_captures_its_own(pair, duplicate):
 
 
 def test_two_threads(pair):
-    mode, calls = current_backend.get(), [pair.sized(3 + n % 2) for n in range(16)]
+    mode, calls = current_step().backend, [pair.sized(3 + n % 2) for n in range(16)]
     for call in calls:
         call["hidden_states"] = torch.randn_like(call["hidden_states"])
 

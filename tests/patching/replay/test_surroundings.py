@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ditfuse.models import flux2
+from ditfuse.models.denoisers import flux2
 from ditfuse.patching.forwards import GRAPHS
-from ditfuse.patching.patcher import report
 from ditfuse.patching.replay import gpu, graphs
+from ditfuse.patching.reporting import report
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.patching.replay.pair import Pair
 from tests.support.bits import assert_same_bits

@@ -7,8 +7,9 @@ from diffusers.hooks import layerwise_casting as stock
 from torch import Tensor, nn
 
 from ditfuse.ops.dequantise import DEQUANTISE
+from ditfuse.patching.family import Family
 from ditfuse.patching.forwards import is_class_forward
-from ditfuse.patching.recipe import Declined, LayerRecipe
+from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.call import KERNEL_DTYPES
 
 _FORMATS = {torch.float8_e4m3fn: "e4m3fn", torch.float8_e5m2: "e5m2"}
@@ -22,8 +23,12 @@ def _upcast(stored: Tensor, dtype: torch.dtype) -> Tensor:
     return DEQUANTISE((stored.view(torch.uint8), _FORMATS[stored.dtype], dtype), (None,))[0]
 
 
-@LayerRecipe(
-    stock, "LayerwiseCastingHook", "Layerwise casting", method="pre_forward", reviewed="8f5e5c69"
+@Recipe(
+    stock,
+    "LayerwiseCastingHook",
+    layer="Layerwise casting",
+    method="pre_forward",
+    reviewed="8f5e5c69",
 )
 def before(hook: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     vars(hook).pop(_ASIDE, None)
@@ -48,8 +53,12 @@ def before(hook: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return args, kwargs
 
 
-@LayerRecipe(
-    stock, "LayerwiseCastingHook", "Layerwise casting", method="post_forward", reviewed="ea0338c1"
+@Recipe(
+    stock,
+    "LayerwiseCastingHook",
+    layer="Layerwise casting",
+    method="post_forward",
+    reviewed="ea0338c1",
 )
 def after(hook: Any, module: Any, output: Any) -> Any:
     aside = vars(hook).pop(_ASIDE, None)
@@ -61,4 +70,4 @@ def after(hook: Any, module: Any, output: Any) -> Any:
     return output
 
 
-RECIPES = [before, after]
+FAMILY = Family(parts=[before, after])

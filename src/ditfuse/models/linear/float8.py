@@ -11,7 +11,8 @@ from torchao.quantization.quantize_.workflows.float8 import float8_tensor as sto
 
 from ditfuse.models.parts.projections import once_for_each_input
 from ditfuse.ops.quantise import FP8, QUANTISE
-from ditfuse.patching.recipe import Declined, LayerRecipe
+from ditfuse.patching.family import Family
+from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.call import KERNEL_DTYPES
 
 
@@ -63,10 +64,10 @@ def _quantised(x: Tensor, per_row: bool, least: float | None, most: float | None
     return QUANTISE((x, per_row, *bounds), (None, None))
 
 
-@LayerRecipe(
+@Recipe(
     sys.modules[__name__],
     "Float8Linear",
-    "FP8",
+    layer="FP8",
     method="linear",
     restates=_RESTATED,
     reviewed="09c43584 f161b19a 883fc6c4",
@@ -105,4 +106,4 @@ def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declin
     return y.reshape(*x.shape[:-1], len(weight.qdata))
 
 
-RECIPES = [linear]
+FAMILY = Family(parts=[linear])

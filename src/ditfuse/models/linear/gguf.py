@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ditfuse.ops.block_formats import GGUF_FORMATS
 from ditfuse.ops.dequantise import DEQUANTISE
-from ditfuse.patching.recipe import Declined, LayerRecipe
+from ditfuse.patching.family import Family
+from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.call import KERNEL_DTYPES
 
 _RESTATED = [
@@ -18,8 +19,13 @@ _RESTATED = [
 ]
 
 
-@LayerRecipe(
-    stock, "GGUFLinear", "GGUF", method="forward_native", restates=_RESTATED, reviewed="443b36ca"
+@Recipe(
+    stock,
+    "GGUFLinear",
+    layer="GGUF",
+    method="forward_native",
+    restates=_RESTATED,
+    reviewed="443b36ca",
 )
 def linear(layer: Any, inputs: Any) -> Tensor | Declined:
     weight, dtype = layer.weight, layer.compute_dtype
@@ -40,4 +46,4 @@ def linear(layer: Any, inputs: Any) -> Tensor | Declined:
     return F.linear(inputs, weight, None if bias is None else bias.to(dtype))
 
 
-RECIPES = [linear]
+FAMILY = Family(parts=[linear])

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import gated
 from ditfuse.models.parts.mlp import is_idle
 from ditfuse.ops.low_rank import LOW_RANK, MOST_RANKS, padded
-from ditfuse.patching.recipe import Declined, LayerRecipe
+from ditfuse.patching.family import Family
+from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.launch import VECTOR_BYTES
@@ -45,10 +46,10 @@ def _with_products(y: Tensor, waiting: list[Product], ours: bool) -> Tensor:
     return LOW_RANK((y, down, up, ranks, scalings), (y if ours else None,))[0]
 
 
-@LayerRecipe(
+@Recipe(
     stock,
     "Linear",
-    "LoRA",
+    layer="LoRA",
     restates=["LoraLayer._check_forward_args", "LoraLayer._cast_input_dtype"],
     reviewed="d7df8517",
 )
@@ -89,4 +90,4 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     return y if y.dtype == dtype else y.to(dtype)
 
 
-RECIPES = [lora]
+FAMILY = Family(parts=[lora])

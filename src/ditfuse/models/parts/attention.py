@@ -14,8 +14,8 @@ from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
-from ditfuse.patching.views import reused
 from ditfuse.runtime.call import KERNEL_DTYPES
+from ditfuse.runtime.memo import reused
 
 Tables = Sequence[Tensor] | None
 Heads = tuple[Tensor, Tensor, Tensor]

@@ -1,33 +1,20 @@
 """Lets an attention's projections share work on their input, such as its quantisation."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ditfuse.patching.skipping import may_skip
+from ditfuse.runtime.memo import noted, noting
 
 Work = TypeVar("Work")
 
-_PROJECTIONS = frozenset(
-    {
-        "to_q",
-        "to_k",
-        "to_v",
-        "to_qkv",
-        "to_kv",
-        "add_q_proj",
-        "add_k_proj",
-        "add_v_proj",
-        "to_added_qkv",
-        "to_gate",
-    }
-)
+_PROJECTIONS = re.compile("to_(q|k|v|qkv|kv|gate|added_qkv)$|add_[qkv]_proj$")
 _NOTHING = contextlib.nullcontext()
-_done: ContextVar[dict[object, Any] | None] = ContextVar("ditfuse_shared_inputs", default=None)
 
 
 def sharing_inputs(attn: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -35,24 +22,14 @@ def sharing_inputs(attn: nn.Module) -> contextlib.AbstractContextManager[None]:
     first = attn._modules.get("to_k")
     if first is None or type(first._parameters.get("weight")).__name__ != "Float8Tensor":
         return _NOTHING
-    linears: Any = (module for name, module in attn._modules.items() if name in _PROJECTIONS)
+    linears: Any = (module for name, module in attn._modules.items() if _PROJECTIONS.match(name))
     plain = not torch.compiler.is_compiling() and all(may_skip(m, nn.Linear) for m in linears)
-    return _sharing() if plain else _NOTHING
-
-
-@contextlib.contextmanager
-def _sharing() -> Iterator[None]:
-    outer = _done.get()
-    token = _done.set({} if outer is None else outer)
-    try:
-        yield
-    finally:
-        _done.reset(token)
+    return noting(sharing_inputs, {}) if plain and noted(sharing_inputs) is None else _NOTHING
 
 
 def once_for_each_input(work: Callable[..., Work], x: Tensor, *options: object) -> Work:
     """`work(x, *options)`, which is repeated only outside of `sharing_inputs`."""
-    done = _done.get()
+    done = noted(sharing_inputs)
     if done is None:
         return work(x, *options)
     key = work, id(x), options

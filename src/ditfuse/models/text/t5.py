@@ -1,7 +1,56 @@
-"""T5, the text encoder of FLUX.1, SD3 and others."""
+"""The norms and gated MLPs of T5, of which UMT5 has copies."""
 
-from transformers.models.t5 import modeling_t5 as stock
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
-from ditfuse.models.text.t5_architecture import family
+import torch
+from torch import Tensor
+from transformers import activations
 
-FAMILY = family(stock, "T5")
+from ditfuse.models.parts.blocks import scaled
+from ditfuse.models.parts.mlp import is_idle, is_usual
+from ditfuse.ops.activation import GEGLU
+from ditfuse.ops.norm import Norm
+from ditfuse.patching.arguments import Floats
+from ditfuse.patching.family import Family
+from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.skipping import Reviewed, may_skip
+from ditfuse.runtime.call import KERNEL_DTYPES
+
+Reviewed(activations, "NewGELUActivation", reviewed="4b260b0d")
+
+
+def norm(module: Any, hidden_states: Floats) -> Tensor | Declined:
+    """In fp16, the stream is fp32 and the weight is not."""
+    weight = module.weight
+    if weight.dtype not in KERNEL_DTYPES or weight.shape != hidden_states.shape[-1:]:
+        return Declined("its weight is not of a dtype and width that the recipe knows")
+    return scaled(
+        hidden_states, norm=Norm("rms", module.variance_epsilon, weight, None, "before_weight")
+    )
+
+
+def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
+    if not may_skip(module.act, activations.NewGELUActivation):
+        return Declined("its activation has a hook, or is not T5's GELU")
+    gate, up = module.wi_0(hidden_states), module.wi_1(hidden_states)
+    if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
+        (y,) = GEGLU((gate, up, "gelu_in_steps", False), (None,))
+    else:
+        y = module.act(gate) * up
+    del gate, up
+    y = y if is_idle(module.dropout) else module.dropout(y)
+    weight = module.wo.weight
+    return module.wo(
+        y.to(weight.dtype) if isinstance(weight, Tensor) and weight.dtype != torch.int8 else y
+    )
+
+
+def family(stock: ModuleType, prefix: str, more: Sequence[Recipe] = ()) -> Family:
+    """The recipes for the copy whose class names start with `prefix`."""
+    blocks = [
+        Recipe(stock, f"{prefix}LayerNorm", reviewed="abaad731")(norm),
+        Recipe(stock, f"{prefix}DenseGatedActDense", reviewed="7a8db1e8")(gated_mlp),
+    ]
+    return Family([*blocks, *more])

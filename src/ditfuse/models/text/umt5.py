@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from transformers.models.umt5 import modeling_umt5 as stock
 
-from ditfuse.models.text.t5_architecture import family
+from ditfuse.models.text.t5 import family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import is_altered
-from ditfuse.patching.views import reused
+from ditfuse.runtime.memo import reused
 
 
 class _Bucketing(NamedTuple):

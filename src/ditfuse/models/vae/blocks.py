@@ -7,8 +7,6 @@ from ditfuse.ops.channel import axes
 from ditfuse.patching.recipe import Declined
 from ditfuse.runtime.launch import VECTOR_BYTES
 
-ENTRIES = ("encode", "decode")
-
 
 def position_norm(x: Map, **fields: Any) -> Declined | None:
     """A norm over each position's channels, in the order that stock's layout gives it."""

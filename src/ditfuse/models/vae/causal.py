@@ -6,7 +6,6 @@ see holds channels-last maps in their place.
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from ditfuse.models.vae.layouts import Layout
 from ditfuse.models.vae.maps import Map
 from ditfuse.patching.recipe import Declined
 from ditfuse.patching.skipping import may_skip, runs_unknown_code
+from ditfuse.runtime.memo import noted, noting
 
 REMEMBERED = 2
 SILENCE = "Rep"
@@ -35,18 +35,14 @@ class LastChunk(list[Any]):
         super().__setitem__(index, None)
 
 
-_unseen = ContextVar("ditfuse_unseen_cache", default=False)
-
-
 @contextlib.contextmanager
 def own_cache(vae: Any, coder: nn.Module) -> Iterator[bool]:
     """For stock's loop over chunks. It gives whether only stock's blocks are handed the cache."""
     blocks = (module for module in coder.modules() if module._modules)
-    token = _unseen.set(not any(map(runs_unknown_code, blocks)))
     try:
-        yield _unseen.get()
+        with noting(own_cache, unseen := not any(map(runs_unknown_code, blocks))):
+            yield unseen
     finally:
-        _unseen.reset(token)
         vae.clear_cache()
 
 
@@ -145,4 +141,4 @@ def _tail(padded: Tensor, padding: tuple[int, ...], layout: Layout) -> Tensor | 
     """The last frames of a convolution's input, without their border."""
     *_, count, height, width = layout.shape
     frames = padded[:, :, -count:].narrow(3, padding[2], height).narrow(4, padding[0], width)
-    return Map(Map(frames).copied(), layout) if _unseen.get() else Map(frames, layout).copied()
+    return Map(Map(frames).copied(), layout) if noted(own_cache) else Map(frames, layout).copied()

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from ditfuse.models.vae.layouts import Layout
 from ditfuse.ops.channel import axes
-from ditfuse.patching.views import reused
 from ditfuse.runtime import memory, settings
 from ditfuse.runtime.evidence import Noise, rounds_of_factors, same_bits
 from ditfuse.runtime.experiment import NO_MEMORY, Postponed, experiment
+from ditfuse.runtime.memo import reused
 
 ALIGNMENT = 32
 """cuDNN picks its algorithm by alignment too, up to so many bytes."""

@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as stock
 from torch import Tensor
 
-from ditfuse.models.vae.blocks import ENTRIES
 from ditfuse.models.vae.layers import layer, pad, through, through_each
 from ditfuse.models.vae.maps import UPSAMPLE, Map
+from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined
-from ditfuse.patching.search import Family
 
 
 @layer(stock, "HunyuanVideoEncoder3D", reviewed="c3adc1ea")
@@ -61,9 +60,4 @@ def upsample(module: Any, x: Map) -> Declined | None:
     return None
 
 
-FAMILY = Family(
-    stock.AutoencoderKLHunyuanVideo,
-    [encoder, decoder],
-    [resnet_block, causal_convolution, upsample],
-    ENTRIES,
-)
+FAMILY = Family([encoder, decoder], [resnet_block, causal_convolution, upsample])

@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers import AutoencoderKL
 from diffusers.models import downsampling, resnet, upsampling
 from diffusers.models.autoencoders import vae as stock
 from torch import Tensor
 
-from ditfuse.models.vae.blocks import ENTRIES
 from ditfuse.models.vae.layers import layer, pad, through, through_each
 from ditfuse.models.vae.maps import UPSAMPLE, Map
+from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined
-from ditfuse.patching.search import Family
 
 _VARIANT = Declined("it is a variant that the recipe does not know")
 
@@ -97,4 +95,4 @@ def downsample(module: Any, x: Map) -> Declined | None:
     return None
 
 
-FAMILY = Family(AutoencoderKL, [encoder, decoder], [resnet_block, upsample, downsample], ENTRIES)
+FAMILY = Family([encoder, decoder], [resnet_block, upsample, downsample])

@@ -18,7 +18,7 @@ from ditfuse.models.vae.convolution import ALIGNMENT, Convolution
 from ditfuse.models.vae.layouts import MINIATURE_SIZE
 from ditfuse.models.vae.maps import ACTIVATE, NORM, Map
 from ditfuse.ops.channel import axes
-from ditfuse.ops.channel.call import PAD_MODES
+from ditfuse.ops.channel.fields import PAD_MODES
 from ditfuse.patching.recipe import Declined, Recipe, note, note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
 

@@ -6,11 +6,11 @@ import torch
 from diffusers.models.autoencoders import autoencoder_kl_ltx2 as stock
 from torch import Tensor
 
-from ditfuse.models.vae.blocks import ENTRIES, position_norm
+from ditfuse.models.vae.blocks import position_norm
 from ditfuse.models.vae.layers import can_pad, layer, through, through_each
 from ditfuse.models.vae.maps import Map
+from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined
-from ditfuse.patching.search import Family
 
 
 def _divided(x: Tensor) -> Tensor:
@@ -66,4 +66,4 @@ def resnet_block(
     return None
 
 
-FAMILY = Family(stock.AutoencoderKLLTX2Video, [resnet_block, causal_convolution, norm], [], ENTRIES)
+FAMILY = Family([resnet_block, causal_convolution, norm])

@@ -12,10 +12,10 @@ from ditfuse.models.vae.layouts import Layout, Step
 from ditfuse.ops.channel import axes
 from ditfuse.ops.channel.axes import Axes
 from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
-from ditfuse.runtime import choice
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.experiment import is_capturing
-from ditfuse.runtime.operator import is_plain
+from ditfuse.runtime.overlap import is_plain
+from ditfuse.runtime.step import current_step
 
 # The template's stages in order. One that comes too late for a kernel starts the next kernel.
 NORM, ACTIVATE, UPSAMPLE, PAD = range(1, 5)
@@ -145,7 +145,7 @@ class Map:
         verdict = self._verdict(convolution)
         if isinstance(verdict, Tensor):
             self.reset(verdict)
-        elif verdict and (verdict.same or not choice.must_be_exact.get()):
+        elif verdict and (verdict.same or not current_step().exact):
             convolution = convolution._replace(weight=_channels_last(convolution.weight))
             self._start(_Sum(convolution.without_bias(self.settle()), convolution.bias, owned=True))
             self.layout = verdict.result

@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ditfuse.ops import checks
 from ditfuse.ops.channel import axes, geometry, groups
+from ditfuse.ops.channel.fields import ChannelFields
 from ditfuse.ops.channel.position_norms import ChannelNorm, plan_position_norm
 from ditfuse.ops.reduction import mean_factor
 from ditfuse.runtime.call import Plan, Shape, tensors_of
 from ditfuse.runtime.launch import Integer, Launch, Launches, Operand, Pointer, vectored
 from ditfuse.runtime.trial import congruent
 
-if TYPE_CHECKING:
-    from ditfuse.ops.channel.call import ChannelCall
 
-
-def plan_channels(call: "ChannelCall", outs: Sequence[Tensor]) -> Plan | str:
+def plan_channels(call: ChannelFields, outs: Sequence[Tensor]) -> Plan | str:
     x = call.x
     if reason := checks.dtype_reason(call):
         return reason
@@ -33,7 +30,7 @@ def plan_channels(call: "ChannelCall", outs: Sequence[Tensor]) -> Plan | str:
     return Plan(_launch(call, outs, stage) if stage else None, (doubt,), resizings=_resizings)
 
 
-def _plan_group_norm(call: "ChannelCall", outs: Sequence[Tensor]) -> Plan | str:
+def _plan_group_norm(call: ChannelFields, outs: Sequence[Tensor]) -> Plan | str:
     x, layout = call.x, call.read_axes
     samples, channels = x.shape[0] * (x.shape[2] if call.per_frame else 1), x.shape[1]
     size = x.numel() // (samples * call.groups)
@@ -69,7 +66,7 @@ def _plan_group_norm(call: "ChannelCall", outs: Sequence[Tensor]) -> Plan | str:
 
 
 def _launch(
-    call: "ChannelCall",
+    call: ChannelFields,
     outs: Sequence[Tensor],
     norm: ChannelNorm | None,
     coefficients: Operand | None = None,
@@ -121,7 +118,7 @@ def _integers(*values: int) -> tuple[Integer, ...]:
     return tuple(Integer(value, 32) for value in values)
 
 
-def _resizings(call: "ChannelCall", elements: int) -> Iterator[list[Shape | None]]:
+def _resizings(call: ChannelFields, elements: int) -> Iterator[list[Shape | None]]:
     """Fewer rows and columns, and at first fewer samples and frames too."""
     rank = call.x.dim()
     for most in (2, math.inf):

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ditfuse.ops import checks
-from ditfuse.ops.norm import Norm
+from ditfuse.ops.head.fields import HeadFields, norm_width
 from ditfuse.ops.reduction import TOO_WIDE, WIDEST, plan_norm
 from ditfuse.ops.rope import rotary_width, table_axes
 from ditfuse.runtime.call import Plan
@@ -25,9 +25,6 @@ from ditfuse.runtime.launch import (
     operand,
     power_of_two,
 )
-
-if TYPE_CHECKING:
-    from ditfuse.ops.head.call import HeadCall
 
 
 @dataclass(frozen=True)
@@ -49,16 +46,7 @@ class HeadTile(NamedTuple):
     warps: int
 
 
-def norm_width(x: Tensor, norm: Norm | None) -> int:
-    """A norm spans all heads if its width or its parameters do."""
-    if norm is None:
-        return x.shape[-1]
-    every_head = x.shape[-2] * x.shape[-1]
-    widths = [norm.width, *(p.numel() for p in (norm.weight, norm.bias) if p is not None)]
-    return every_head if every_head in widths else x.shape[-1]
-
-
-def plan_heads(call: "HeadCall", outs: Sequence[Tensor]) -> Plan | str:
+def plan_heads(call: HeadFields, outs: Sequence[Tensor]) -> Plan | str:
     from ditfuse.kernels.head import head_kernel
 
     if reason := checks.dtype_reason(call):

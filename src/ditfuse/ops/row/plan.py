@@ -1,13 +1,13 @@
 """Plans a launch of the row template."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ditfuse.ops import checks
 from ditfuse.ops.reduction import TOO_WIDE, WIDEST, plan_norm, reduction_tile
+from ditfuse.ops.row.fields import PARAMETERS, RowFields
 from ditfuse.runtime.call import Plan, tensors_of
 from ditfuse.runtime.launch import (
     Integer,
@@ -19,13 +19,8 @@ from ditfuse.runtime.launch import (
     streaming_tile,
 )
 
-if TYPE_CHECKING:
-    from ditfuse.ops.row.call import RowCall
 
-PARAMETERS = ("gate", "scale", "shift")
-
-
-def plan_rows(call: "RowCall", outs: Sequence[Tensor]) -> Plan | str:
+def plan_rows(call: RowFields, outs: Sequence[Tensor]) -> Plan | str:
     from ditfuse.kernels.row import row_kernel
 
     x, shape, width = call.x, outs[-1].shape, outs[-1].shape[-1]
@@ -77,7 +72,7 @@ def plan_rows(call: "RowCall", outs: Sequence[Tensor]) -> Plan | str:
     return Plan(launch, norm.doubts + update_norm.doubts)
 
 
-def _strides(call: "RowCall", name: str, tensor: Tensor, rank: int) -> list[int]:
+def _strides(call: RowFields, name: str, tensor: Tensor, rank: int) -> list[int]:
     if name == "index":
         return [*broadcast_strides(tensor, rank - 1), 0]
     if name in PARAMETERS and call.form(name) == "picked":
@@ -85,7 +80,7 @@ def _strides(call: "RowCall", name: str, tensor: Tensor, rank: int) -> list[int]
     return broadcast_strides(tensor, rank)
 
 
-def _operand(call: "RowCall", name: str, tensor: Tensor, strides: list[int]) -> Operand:
+def _operand(call: RowFields, name: str, tensor: Tensor, strides: list[int]) -> Operand:
     if name in PARAMETERS and call.form(name) == "picked":
         pointer, (next_choice, column) = operand(tensor, broadcast_strides(tensor, 2))
         return pointer, (*strides[:-1], column, next_choice)

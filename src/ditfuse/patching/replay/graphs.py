@@ -23,9 +23,10 @@ from ditfuse.patching.replay.keys import NotNow, Unreplayable
 from ditfuse.patching.replay.recording import Recording
 from ditfuse.patching.replay.snapshot import Snapshot
 from ditfuse.runtime.buffers import copy_of
-from ditfuse.runtime.evidence import same_bits
+from ditfuse.runtime.evidence import agree
 from ditfuse.runtime.experiment import is_capturing
-from ditfuse.runtime.tally import note_all, summary
+from ditfuse.runtime.step import log, note_all
+from ditfuse.runtime.tally import summary
 
 MOST_GRAPHS = 8
 _MOST_KEYS = 256
@@ -53,8 +54,6 @@ class Refusal:
 
 
 class Graphs:
-    """Pickles name this class, but hold none of its contents."""
-
     def __init__(self) -> None:
         self.replayed = 0
         self.reasons = Counter[str]()
@@ -68,9 +67,6 @@ class Graphs:
         """How many calls with a key run before it is captured."""
         self._blocker: str | None = None
         """The name of a module that has ruled a replay out."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Graphs, ()
 
     def serves(self, model: nn.Module) -> bool:
         """A shallow copy of a model starts with the same `Graphs`."""
@@ -91,8 +87,12 @@ class Graphs:
                 if self._is_due(model, key):
                     return self._capture(model, gpu, step, call, tensors, key)
             except Unreplayable as error:
-                self.reasons[str(error)] += 1
+                self._note(error)
         return step(*call)
+
+    def _note(self, cause: Unreplayable) -> None:
+        log.debug("A step is not replayed: %s", cause)
+        self.reasons[str(cause)] += 1
 
     def _key(self, model: nn.Module, gpu: Gpu, call: Any, tensors: list[Tensor]) -> Key:
         if self._blocker is not None:
@@ -199,7 +199,7 @@ class Graphs:
             snapshot = self._take_snapshot(model, snapshot.code | ran)
             if reason := obstacles.first_sync(syncs, key.padded) or obstacles.in_code(ran.values()):
                 raise Unreplayable(reason)
-            if keys.describe(call, []) != key.arguments or not all(map(same_bits, before, tensors)):
+            if keys.describe(call, []) != key.arguments or not agree(before, tensors):
                 raise Unreplayable("it writes to its arguments")
             if drew_on_the_host:  # If that was this step, its capture would draw again.
                 raise NotNow(_DRAWS)
@@ -207,7 +207,7 @@ class Graphs:
             known[key] = _proven(lambda: Recording(*parts), tensors, results, any(drew))
         except Unreplayable as error:
             known[key] = Refusal(str(error), _MOST_PATIENCE if type(error) is NotNow else math.inf)
-            self.reasons[str(error)] += 1
+            self._note(error)
         return results
 
 
@@ -232,6 +232,6 @@ def _proven(
         raise
     except Exception as error:  # The step itself has succeeded, so no error is the caller's.
         raise NotNow(_DRAWS if drew else f"its capture failed ({summary(error)})") from None
-    if keys.describe(replayed, found) != outline or not all(map(same_bits, found, expected)):
+    if keys.describe(replayed, found) != outline or not agree(found, expected):
         raise NotNow(_DRAWS if drew else "its replay does not give the bits of its step")
     return recording

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ditfuse.runtime import settings
 from ditfuse.runtime.launch import VECTOR_BYTES
-from ditfuse.runtime.operator import is_plain
+from ditfuse.runtime.overlap import is_plain
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 

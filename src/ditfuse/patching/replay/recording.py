@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ditfuse.patching.replay.gpu import Gpu
 from ditfuse.patching.replay.keys import Unreplayable, describe
 from ditfuse.runtime.buffers import copy_of, fill
-from ditfuse.runtime.tally import counting_apart
+from ditfuse.runtime.step import counting_apart
 
 
 def _swapped(tree: Any, old: Sequence[Tensor], new: Iterable[Tensor]) -> Any:

@@ -76,7 +76,7 @@ class _Search:
 
     def _descend(self, item: Any) -> None:
         home = type(item).__module__
-        if isinstance(item, (ModuleType, FunctionType)) or home.startswith("ditfuse."):
+        if isinstance(item, (ModuleType, FunctionType)) or home.startswith("ditfuse"):
             return
         own = getattr(item, "__dict__", None)
         if isinstance(item, Tensor):
@@ -126,7 +126,7 @@ class Snapshot:
         tensors = self._pick_tensors(items)
         with _plainly():
             self._addresses = [*map(Tensor.data_ptr, tensors)]
-            self._has_layouts = guards.matcher(tensors) if tensors else lambda none: True
+            self._has_layouts = guards.matcher(tensors)
             storages = [x.untyped_storage() for x, at in zip(tensors, self._addresses) if at]
         # A weak reference to a tensor would keep `Module.to` from swapping it.
         self._storages = [weakref.ref(storage, on_loss) for storage in storages]
@@ -161,7 +161,7 @@ class Snapshot:
         tensors = self._pick_tensors(items)
         with _plainly():
             return (
-                self._has_layouts(tensors) and [*map(Tensor.data_ptr, tensors)] == self._addresses
+                self._has_layouts(*tensors) and [*map(Tensor.data_ptr, tensors)] == self._addresses
             )
 
     def _has_equal_numbers(self, items: list[Any], ids: list[int]) -> bool:

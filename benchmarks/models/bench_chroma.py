@@ -1,5 +1,0 @@
-from benchmarks.support.step_case import StepCase
-from ditfuse.models.chroma import FAMILY
-from ditfuse.samples.denoisers import SAMPLES
-
-CASES = [StepCase("Chroma, 1024²", FAMILY, SAMPLES["chroma"], compiled=False, rounds=3)]

@@ -1,5 +1,0 @@
-from benchmarks.support.step_case import StepCase
-from ditfuse.models.krea2 import FAMILY
-from ditfuse.samples.denoisers import SAMPLES
-
-CASES = [StepCase("Krea 2, 1024²", FAMILY, SAMPLES["krea2"], rounds=3)]

@@ -1,0 +1,118 @@
+"""FLUX.1."""
+
+from typing import Any
+
+from diffusers.models.transformers import transformer_flux as stock
+from torch import Tensor
+
+from ditfuse.models.parts import shared
+from ditfuse.models.parts.attention import (
+    Tables,
+    attend,
+    flux_heads,
+    project_dense,
+)
+from ditfuse.models.parts.blocks import (
+    feed_forward,
+    gated,
+    joined,
+    per_sample,
+)
+from ditfuse.models.parts.mlp import attention_beside_mlp
+from ditfuse.models.parts.positions import rotary_tables
+from ditfuse.patching.arguments import PerSample, Tokens
+from ditfuse.patching.family import Family
+from ditfuse.patching.recipe import Declined, Recipe
+
+
+@Recipe(stock, "FluxTransformerBlock", reviewed="a17b0c56")
+def double_block(
+    block: Any,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb: PerSample,
+    image_rotary_emb: Tables = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    options = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
+    return two_streams(block, hidden_states, encoder_hidden_states, temb, temb, options)
+
+
+def two_streams(
+    block: Any, image: Tensor, text: Tensor, emb: Tensor, text_emb: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    y, *parameters = block.norm1(image, emb=emb)
+    t_y, *t_parameters = block.norm1_context(text, emb=text_emb)
+    y, t_y, *from_ip_adapter = block.attn(hidden_states=y, encoder_hidden_states=t_y, **options)
+    image = feed_forward(image, y, block.norm2, block.ff, parameters)
+    if from_ip_adapter:
+        image = gated(image, from_ip_adapter[0])
+    text = feed_forward(text, t_y, block.norm2_context, block.ff_context, t_parameters, clip=True)
+    return text, image
+
+
+@Recipe(
+    stock, "FluxSingleTransformerBlock", restates=["torch.nn:GELU.forward"], reviewed="544314d1"
+)
+def single_block(
+    block: Any,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens,
+    temb: PerSample,
+    image_rotary_emb: Tables = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    options = {"image_rotary_emb": image_rotary_emb, **(joint_attention_kwargs or {})}
+    text, x = encoder_hidden_states.shape[1], joined(encoder_hidden_states, hidden_states)
+    x = one_stream(block, x, temb, options)
+    return x[:, :text], x[:, text:]
+
+
+def one_stream(block: Any, x: Tensor, emb: Tensor, options: dict[str, Any]) -> Tensor:
+    y, gate = block.norm(x, emb=emb)
+    y = attention_beside_mlp(block, y, lambda y: block.attn(hidden_states=y, **options))
+    return gated(x, block.proj_out(y), *per_sample(gate), clip=True)
+
+
+@Recipe(
+    stock,
+    "FluxAttention",
+    processors=["FluxAttnProcessor"],
+    restates=["apply_rotary_emb"],
+    reviewed="81f1541d",
+)
+def attention(
+    attn: Any,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens | None = None,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: Tables = None,
+    *,
+    ip_hidden_states: object = None,  # These two are meant for other processors.
+    ip_adapter_masks: object = None,
+) -> Tensor | tuple[Tensor, Tensor] | Declined:
+    text = encoder_hidden_states
+    if (text is None) != (attn.added_kv_proj_dim is None):
+        return Declined("it has text without projections for it, or those without text")
+    y = attend(
+        stock, attn, *flux_heads(stock, attn, hidden_states, text, image_rotary_emb), attention_mask
+    )
+    return y if text is None else project_dense(attn, y, text.shape[1])
+
+
+@Recipe(stock, "FluxPosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="9470ca20")
+def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+    return rotary_tables(stock, module, ids, ids.shape[-1])
+
+
+FAMILY = Family(
+    blocks=[double_block, single_block],
+    beside=[positions, shared.ada_norm_continuous],
+    parts=[
+        attention,
+        shared.ada_norm_zero,
+        shared.ada_norm_single,
+        *shared.MLP,
+        *shared.NORMS,
+    ],
+)

@@ -1,0 +1,1 @@
+"""Recipes for what a pipeline does with its decoded pictures."""

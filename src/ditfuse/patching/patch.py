@@ -1,0 +1,181 @@
+"""`Patch`, which the patched modules of one model share: its options, and its counts."""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ditfuse.patching import forwards, search, steps
+from ditfuse.patching.family import Family, Kind
+from ditfuse.patching.forwards import MARK
+from ditfuse.patching.recipe import Recipe
+from ditfuse.patching.skipping import REVIEWED, has_torch_hooks
+from ditfuse.runtime.tally import Tally
+
+_live: "weakref.WeakSet[Patch]" = weakref.WeakSet()
+
+
+class Patch:
+    def __init__(
+        self, exact: bool = True, tally: Tally | None = None, warned: bool = False
+    ) -> None:
+        self.exact, self.tally, self.warned = exact, tally or Tally(), warned
+        self.members: dict[type, search.Member] = {}
+        """The classes by which the model's families were found."""
+        self.model_class: type | None = None
+        """The library model whose entry methods are intercepted, if the blocks are in one."""
+        self.model: Callable[[], nn.Module | None] = lambda: None
+        """The model that it last adopted, if that is still there."""
+        self.dense_streams = False
+        """Whether a transposed stream may be made contiguous, because no hook can see that."""
+        self.outline = 0
+        """`_outline` of the model when its modules were last marked, or 0 if one has changed."""
+        self._hooks_made = -1
+        """How many hooks the process had made when the model was last found to have none."""
+
+    @property
+    def classes(self) -> list[type]:
+        return [*dict.fromkeys(filter(None, [self.model_class, *self.members]))]
+
+    @property
+    def families(self) -> list[Family]:
+        return [*dict.fromkeys(member.family for member in self.members.values())]
+
+    def for_classes(self, classes: Collection[type]) -> "Patch":
+        """Serves the families of those classes too. A library model among them is the model's."""
+        self.members |= search.members(classes)
+        self.model_class = next(filter(search.is_library_model, classes), self.model_class)
+        self._intercept()
+        return self
+
+    def refresh(self, model: nn.Module) -> None:
+        """Brings the patch up to date with its model. It runs before each step, so it is quick."""
+        if _outline(model) != self.outline:
+            self.adopt(model)
+            self.outline, self._hooks_made = _outline(model), -1
+        else:
+            self._intercept()  # Other code may have assigned to a class's forward since.
+        transposes = any(family.dense_streams is type(model) for family in self.families)
+        if transposes and self._hooks_made != RemovableHandle.next_id:
+            self.dense_streams = not any(map(has_torch_hooks, model.modules()))
+            self._hooks_made = RemovableHandle.next_id if self.dense_streams else -1
+
+    def adopt(self, model: nn.Module) -> None:
+        """Marks the model, and each module in it that has a recipe."""
+        classes = dict.fromkeys(map(type, search.own_modules(model)))
+        self.members |= search.members(classes)
+        self.for_classes([type(model)] * search.is_library_model(type(model)))
+        self.mark(model)
+        self.model = weakref.ref(model)
+        for module, recipe in search.matches(model, self.families):
+            if type(module) is recipe.stock_class:
+                recipe.outdated()  # Warns now, rather than in the middle of a step.
+                self.mark(module)
+        for cls in classes.keys() & REVIEWED.keys():
+            if cls.__module__.startswith("torch."):
+                REVIEWED[cls].outdated()
+        for module in model.modules():
+            forwards.rebind(module)
+
+    def mark(self, module: nn.Module) -> None:
+        vars(module)[MARK] = self
+        forwards.rebind(module)
+
+    def attach(self, processor: Any) -> None:
+        """Patches an image or video processor, which has no modules."""
+        vars(processor)[MARK] = self.for_classes([type(processor)])
+
+    def detach(self, processor: Any) -> None:
+        del vars(processor)[MARK]
+        _live.discard(self)
+        _restore_unneeded_classes()
+
+    def remove(self, model: nn.Module) -> None:
+        """Unmarks the model, and restores the classes that no other patch needs."""
+        if self.model_class in (None, type(model)):  # Otherwise this is only a part of its model.
+            _live.discard(self)
+        _restore_unneeded_classes()
+        for module in model.modules():
+            if vars(module).get(MARK) is self:
+                del vars(module)[MARK]
+            forwards.rebind(module)
+
+    def _entries(self) -> list[tuple[type, str]]:
+        """Each method of the model that makes one step, with the class that defines it."""
+        kinds = {member.kind for member in self.members.values()}
+        names = ["encode", "decode"] * (Kind.VAE in kinds) + ["forward"] * bool(kinds - {Kind.VAE})
+        bases = self.model_class.__mro__ if self.model_class else ()
+        owners = (next((base for base in bases if name in vars(base)), nn.Module) for name in names)
+        return [(owner, name) for owner, name in zip(owners, names) if owner is not nn.Module]
+
+    def _recipes(self) -> list[Recipe]:
+        own = [recipe for family in self.families for recipe in family.recipes]
+        return own + search.layer_recipes()
+
+    def _classes(self) -> set[type]:
+        return {recipe.owner for recipe in self._recipes()} | {
+            owner for owner, _ in self._entries()
+        }
+
+    def _intercept(self) -> None:
+        _live.add(self)
+        _watch_assignments()
+        for recipe in self._recipes():
+            recipe.intercept()
+        for owner, name in self._entries():
+            forwards.intercept(owner, name, steps.entry)
+
+
+def unmark(model: nn.Module) -> None:
+    """Removes the patches of a model and of its parts. What it shares with others stays theirs."""
+    modules = set(model.modules())
+    marked = {vars(module)[MARK] for module in modules if MARK in vars(module)}
+    # A block from the first format's pickle names its patch only in its forward.
+    bound = (getattr(vars(module).get("forward"), "args", ()) for module in modules)
+    marked |= {first for arguments in bound for first in arguments[:1] if isinstance(first, Patch)}
+    own = vars(model).get(MARK)
+    removed = {
+        state for state in marked if own in (None, state) or state.model() in (None, *modules)
+    }
+    for state in removed:
+        state.remove(model)
+    for state in _live - removed:
+        other = state.model()
+        if other is not None and MARK in vars(other) and not modules.isdisjoint(other.modules()):
+            state.adopt(other)
+
+
+def _restore_unneeded_classes() -> None:
+    forwards.restore_all_but({cls for patch in _live for cls in patch._classes()})
+
+
+def _outline(model: nn.Module) -> int:
+    """A hash of the model's modules, down to the marked blocks in its lists.
+
+    It also changes when a library of layers is first imported.
+    Walking the insides of those blocks too would cost a short step several percent.
+    """
+    found, opened = [model], {model}
+    for parent in found:
+        listed = isinstance(parent, nn.ModuleList)
+        for child in parent._modules.values():
+            if child is not None and child not in opened:
+                opened.add(child)
+                if not (listed and MARK in child.__dict__):
+                    found.append(child)
+    return hash((len(search.layer_recipes()), frozenset(map(id, opened))))
+
+
+@functools.cache
+def _watch_assignments() -> None:
+    """Has PyTorch say when a module inside a block is replaced, which the outline cannot show."""
+
+    def assigned(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        state = vars(parent).get(MARK)
+        if state is not None and type(parent) is not state.model_class:
+            state.outline = 0
+
+    nn.modules.module.register_module_module_registration_hook(assigned)

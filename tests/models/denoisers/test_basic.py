@@ -1,0 +1,60 @@
+import copy
+
+import pytest
+import torch
+
+from ditfuse.models.denoisers import basic
+from ditfuse.patching.patcher import patch
+from ditfuse.patching.reporting import report
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.step import counting
+from ditfuse.samples.denoisers import SAMPLES
+from tests.models.denoisers.contract import FamilyContract
+from tests.models.rig import on_kernels
+from tests.support.bits import assert_same_bits
+
+
+@pytest.mark.without_a_gpu("essential", "smoke")
+class TestSDXL(FamilyContract):
+    family, sample = basic.FAMILY, SAMPLES["sdxl"]
+    cacheable = False
+    left_by_fusing = ("Attention: its processor is a FusedAttnProcessor2_0",)
+    left_by_casting = ("Conv2d",)
+    first_grid, other_grids = (16, 16), ((24, 16), (16, 32))  # As real pictures, in eights.
+
+    def with_heads(self, sample, choose):
+        return sample.with_config(attention_head_dim=choose([1, 2, 4]))
+
+    @pytest.mark.essential
+    def test_a_block_that_is_added_deep_inside_is_fused_at_the_next_step(self, rig):
+        def counted():
+            with torch.no_grad(), backend("torch"), counting() as counts:
+                assert_same_bits(rig.twin(**rig.inputs), rig.stock(**rig.inputs))
+            return counts.fallback
+
+        patch(rig.twin)
+        first, extra = counted(), rig.stock.mid_block.attentions[0].transformer_blocks[0]
+        for model in (rig.stock, rig.twin):
+            model.mid_block.attentions[0].transformer_blocks.insert(0, copy.deepcopy(extra))
+        attributes = [dict(vars(module)) for module in rig.twin.modules()]
+        report(rig.twin)
+        assert [dict(vars(module)) for module in rig.twin.modules()] == attributes
+        assert counted() == first + 5
+
+    @pytest.mark.essential
+    def test_stocks_own_keywords_are_fused(self, rig):
+        def calls(model):
+            block, x = model.down_blocks[0], rig.noise(2, model.conv_in.out_channels, 4, 4)
+            temb = rig.noise(2, block.resnets[0].time_emb_proj.in_features)
+            with on_kernels():
+                return [
+                    block.resnets[0](input_tensor=x, temb=temb),
+                    block.downsamplers[0](hidden_states=x),
+                ]
+
+        results = []
+        for model in (rig.stock, patch(rig.twin)):
+            torch.manual_seed(0)
+            results.append(calls(model))
+        assert_same_bits(*results)
+        assert report(rig.twin).fused > 0 and report(rig.twin).reasons == {}

@@ -1,0 +1,36 @@
+"""Counts Python frames, which is what a step costs the host beside its launches."""
+
+import sys
+from collections import Counter, defaultdict
+
+import torch
+from torch import nn
+
+from ditfuse.runtime.step import within
+
+
+def frames_in_blocks(run, blocks):
+    """For each class of block, the functions that its blocks call in a warm `run()`, with counts.
+
+    One function that does nothing stands for each launcher, as a GPU's takes one frame.
+    """
+    counts, inside = defaultdict(Counter), []
+
+    def watch(frame, event, _):
+        if event == "call":
+            is_call = frame.f_code is nn.Module.__call__.__code__
+            if not inside and is_call and frame.f_locals["self"] in blocks:
+                inside.extend([frame, counts[type(frame.f_locals["self"]).__name__]])
+            if inside:
+                inside[1][f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"] += 1
+        elif event == "return" and inside and frame is inside[0]:
+            inside.clear()
+
+    with torch.no_grad(), within(backend="triton", divert=lambda launch: None):
+        run()
+        sys.setprofile(watch)
+        try:
+            run()
+        finally:
+            sys.setprofile(None)
+    return counts
