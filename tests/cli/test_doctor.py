@@ -54,3 +54,16 @@ def test_a_package_is_found_by_its_import_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "tryton", pytest)
     assert doctor._version("tryton") == pytest.__version__
     assert doctor._version("absent") == "not installed"
+
+
+def test_requiring_kernels_fails_where_pytorch_runs(monkeypatch, capsys):
+    monkeypatch.setattr(libraries, "findings", list)
+    monkeypatch.setattr(doctor, "_REDUCERS", {})
+    monkeypatch.setattr(doctor, "_FAMILIES", {"layout": doctor._FAMILIES["layout"]})
+    with backend("torch"):
+        assert (main(["doctor"]), main(["doctor", "--require-kernels"])) == (0, 1)
+    with backend("triton"):
+        assert main(["doctor", "--require-kernels"]) == 0
+        monkeypatch.setenv("DITFUSE_DISABLE", "1")
+        assert main(["doctor", "--require-kernels"]) == 1
+    assert "DITFUSE_DISABLE is set" in capsys.readouterr().out

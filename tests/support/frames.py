@@ -27,7 +27,7 @@ def frames_in_blocks(run, blocks):
             inside.clear()
 
     with torch.no_grad(), within(backend="triton", divert=lambda launch: None):
-        run()
+        run(), run()
         sys.setprofile(watch)
         try:
             run()

@@ -133,5 +133,6 @@ def silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def _gelu_function(approximate: str) -> str:
-    checks.check_choice("approximate", approximate, ("none", "tanh"))
+    if approximate not in ("none", "tanh"):
+        checks.check_choice("approximate", approximate, ("none", "tanh"))
     return _GELUS[approximate]

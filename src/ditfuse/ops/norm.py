@@ -56,7 +56,7 @@ class Norm:
 
         diffusers' `FP32LayerNorm` gives `rounding="fp32"`.
         """
-        reader = reader_of(type(module))
+        reader = READERS.get((type(module).__module__, type(module).__name__))
         if reader is None:
             raise TypeError(
                 f"module is a {type(module).__qualname__}; expected torch's LayerNorm or RMSNorm, "
@@ -75,44 +75,31 @@ Reader = Callable[[Any], Norm | None]
 """Gives a module's norm, or None if it spans several axes."""
 
 
-def _affine(module: Any, biased: bool = True) -> tuple[Tensor | None, Tensor | None]:
-    """Its weight and bias. `getattr` would take a microsecond to find each parameter."""
-    parameters = module._parameters
-    if "weight" in parameters and (not biased or "bias" in parameters):
-        return parameters["weight"], parameters["bias"] if biased else None
-    return module.weight, module.bias if biased else None
+def _reader(kind: str, rounding: str, shape_name: str = "normalized_shape") -> Reader:
+    """It runs for each norm of each step, so it avoids `getattr` and `Norm`'s own checks."""
+    is_diffusers_rms = rounding == "before_weight"
+    biased = kind == "layer" or is_diffusers_rms
 
-
-def _torch_reader(kind: str, rounding: str) -> Reader:
     def read(module: Any) -> Norm | None:
-        weight, bias = _affine(module, kind == "layer")
-        shape, eps = module.normalized_shape, _FLOAT32_EPS if module.eps is None else module.eps
-        return Norm(kind, eps, weight, bias, rounding, shape[0]) if len(shape) == 1 else None
+        own, shape, norm = module._parameters, getattr(module, shape_name), object.__new__(Norm)
+        norm.weight = own["weight"] if "weight" in own else module.weight  # noqa: SIM401
+        norm.bias = None
+        if biased and not (is_diffusers_rms and norm.weight is None):  # It would ignore its bias.
+            norm.bias = own["bias"] if "bias" in own else module.bias  # noqa: SIM401
+        norm.kind, norm.rounding, norm.width, norm.plus_one = kind, rounding, shape[0], False
+        norm.eps = _FLOAT32_EPS if module.eps is None else module.eps
+        return norm if len(shape) == 1 else None
 
     return read
 
 
-def _read_diffusers_rms(module: Any) -> Norm | None:
-    (weight, bias), shape = _affine(module), module.dim
-    bias = None if weight is None else bias  # The module ignores a bias without a weight.
-    return (
-        Norm("rms", module.eps, weight, bias, "before_weight", shape[0])
-        if len(shape) == 1
-        else None
-    )
-
-
 READERS: dict[tuple[str, str], Reader] = {
-    (nn.LayerNorm.__module__, "LayerNorm"): _torch_reader("layer", "output"),
-    (nn.RMSNorm.__module__, "RMSNorm"): _torch_reader("rms", "output"),
-    ("diffusers.models.normalization", "FP32LayerNorm"): _torch_reader("layer", "fp32"),
-    ("diffusers.models.normalization", "RMSNorm"): _read_diffusers_rms,
+    (nn.LayerNorm.__module__, "LayerNorm"): _reader("layer", "output"),
+    (nn.RMSNorm.__module__, "RMSNorm"): _reader("rms", "output"),
+    ("diffusers.models.normalization", "FP32LayerNorm"): _reader("layer", "fp32"),
+    ("diffusers.models.normalization", "RMSNorm"): _reader("rms", "before_weight", "dim"),
 }
 """The known norms by module and class name, so that none is imported. A family may add its own."""
-
-
-def reader_of(module_type: type) -> Reader | None:
-    return READERS.get((module_type.__module__, module_type.__name__))
 
 
 NormFields = tuple[Tensor | None, Tensor | None, str, float, str, int | None]

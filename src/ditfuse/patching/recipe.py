@@ -90,10 +90,10 @@ def _attempt(
         return Declined(
             f"its processor is a {type(module.processor).__name__}, which has no recipe"
         )
-    is_sole = getattr(recipe.owner, recipe.method) is recipe.sole
-    if not (type(module) is recipe.stock_class or recipe.inherited) or (
-        not is_sole and recipe.differs(module)
-    ):
+    differs = getattr(recipe.owner, recipe.method) is not recipe.sole and (
+        recipe.differs(module) if recipe.methods else recipe.outdated()
+    )
+    if differs or not (type(module) is recipe.stock_class or recipe.inherited):
         return Declined("its code differs from the code that the recipe restates")
     if not args and recipe.first_keyword in kwargs:
         kwargs = dict(kwargs)

@@ -52,35 +52,44 @@ class Reviewed:
         self.names = [method if self.owner is source else f"{class_name}.{method}", *restates]
         self._fingerprints, self._original = reviewed.split(), original
         self._owners, self._attributes = zip(*(place(source, name) for name in self.names))
+        if original is not None:
+            self._owners += original._owners
+            self._attributes += original._attributes
         self._checked: list[object] = []
         self._is_outdated = False
         self.sole: object = self
         """The method, once it is known to be right, if no other code matters."""
-        self.outdated = constant_to_dynamo(lambda: self._outdated())
+
+        @constant_to_dynamo
+        def outdated() -> bool:
+            """Whether the code has none of the fingerprints. It warns once for each such code."""
+            code = [*map(getattr, self._owners, self._attributes, repeat(None))]
+            return self._is_outdated if code == self._checked else self._review(code)
+
+        self.outdated = outdated
         prefix = f"{class_name}."
-        self._methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]
+        self.methods = [name.removeprefix(prefix) for name in restates if name.startswith(prefix)]
         ALL_REVIEWED.append(self)
         if method == "forward":
             REVIEWED[self.stock_class] = self
 
-    def _outdated(self) -> bool:
-        """Whether the code has none of the fingerprints. It warns once for each such code."""
-        code = [*map(getattr, self._owners, self._attributes, repeat(None))]
-        if code != self._checked:
-            is_new = [*map(stock_of, code)] != [*map(stock_of, self._checked)]
-            found = fingerprint_of(self.source, self.names)
-            self._is_outdated = found == UNREADABLE or found not in self._fingerprints
-            self._checked, is_sole = code, len(code) == 1 and self._original is None
-            self.sole = code[0] if is_sole and not self._is_outdated else self
-            if self._is_outdated and is_new:
-                warnings.warn(
-                    f"ditfuse leaves {self.names[0].partition('.')[0]} unfused: its code "
-                    f"(fingerprint {found}) is not one that the recipe was checked against. A "
-                    "newer ditfuse may know it.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
-        return self._is_outdated or (self._original is not None and self._original._outdated())
+    def _review(self, code: list[object]) -> bool:
+        count = len(self.names)
+        is_new = [*map(stock_of, code[:count])] != [*map(stock_of, self._checked[:count])]
+        found = fingerprint_of(self.source, self.names)
+        is_unknown = found == UNREADABLE or found not in self._fingerprints
+        self._is_outdated = is_unknown or (self._original is not None and self._original.outdated())
+        self._checked = code
+        self.sole = code[0] if len(code) == 1 and not self._is_outdated else self
+        if is_unknown and is_new:
+            warnings.warn(
+                f"ditfuse leaves {self.names[0].partition('.')[0]} unfused: its code "
+                f"(fingerprint {found}) is not one that the recipe was checked against. A "
+                "newer ditfuse may know it.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return self._is_outdated
 
     @property
     def library(self) -> str:
@@ -90,7 +99,7 @@ class Reviewed:
 
     def differs(self, module: nn.Module) -> bool:
         """Whether the module would run other code than was read, through its class or its own."""
-        for name in self._methods:
+        for name in self.methods:
             if name in module.__dict__:
                 return True
         return self.outdated()
@@ -133,4 +142,6 @@ def may_skip(module: nn.Module, stock_class: Any) -> bool:
         return False
     if stock_class.forward is reviewed.sole and "forward" not in module.__dict__:
         return not (_global_forward_hooks or _global_forward_pre_hooks)
-    return not is_altered(module)
+    if _global_forward_hooks or _global_forward_pre_hooks or "forward" in module.__dict__:
+        return not is_altered(module)
+    return not reviewed.differs(module)

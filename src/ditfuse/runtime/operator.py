@@ -3,8 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from itertools import repeat
 from math import gcd
-from operator import is_not
+from operator import is_not, mod
 from typing import Any
 
 import torch
@@ -46,40 +47,17 @@ class Operator:
         self._options = picker([p for p in range(len(call_type._fields)) if p not in places])
         self.no_outs = (None,) * results
         self.registered = register(
-            name, call_type, lambda call: self._eager(tuple(call), self.no_outs)
+            name, call_type, lambda call: self(tuple(call), self.no_outs, eagerly=True)
         )
         OPERATORS.append(self)
 
-    def __call__(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        if is_dynamo_compiling():
-            return self._traced(fields, outs)
-        if _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active():
-            return self._under_a_mode(fields, outs)
-        return self._eager(fields, outs)
-
-    def _under_a_mode(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        if is_compiling():
-            return self._traced(fields, outs)
-        if _len_torch_dispatch_stack():
-            call = with_plain_options(self.call_type(*fields))
-            check_everything(call, outs)
-            return self._traced(call, outs)
-        if _is_tracing():
-            return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
-        if not all(is_plain(x) for x in (*fields, *outs) if isinstance(x, Tensor)):
-            return self._unusual(fields, outs)
-        with torch._C._DisableFuncTorch():  # It would wrap even a result of constants.
-            return self._eager(fields, outs)
-
-    def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
-        results = self.registered(*_protected(fields, outs))
-        for place, (out, result) in enumerate(zip(outs, results)):
-            if out is not None:
-                check_out(out_label(place, len(outs)), out, Result(result.shape, result.dtype))
-        return [result if out is None else out.copy_(result) for out, result in zip(outs, results)]
-
-    def _eager(self, fields: Fields, outs: Outs) -> list[Tensor]:
+    def __call__(self, fields: Fields, outs: Outs, eagerly: bool = False) -> list[Tensor]:
         """The hot path: it is written for speed, and asks each tensor only for its address."""
+        if not eagerly:
+            if is_dynamo_compiling():
+                return self._traced(fields, outs)
+            if _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active():
+                return self._under_a_mode(fields, outs)
         step, slots = current_step(), (*self._tensors(fields), *outs)
         mode, exact, switches = step.backend, step.exact, step.operators
         if switches is None or self._settings is not operators:
@@ -87,7 +65,7 @@ class Operator:
         tensors: list[Any] = [*filter(_is_given, slots)]
         try:
             addresses = [*map(_address, tensors)]
-            misaligned = gcd(16, *addresses) < 16 and tuple(a % 16 for a in addresses)
+            misaligned = gcd(16, *addresses) < 16 and (*map(mod, addresses, repeat(16)),)
             options = self._options(fields)
             key = (fields[0].shape, options, mode, exact, switches, misaligned, len(tensors))
             candidates = self.routes.get(key, ())
@@ -104,7 +82,7 @@ class Operator:
 
         if route.gpu is not None and route.gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(route.gpu):
-                return self._eager(fields, outs)
+                return self(fields, outs, eagerly=True)
         if route.neighbours:
             route.check_addresses(fields, outs, addresses)
         if (route.differentiable and torch.is_grad_enabled()) or (
@@ -134,6 +112,27 @@ class Operator:
             step.tally.fused += 1
         return results
 
+    def _under_a_mode(self, fields: Fields, outs: Outs) -> list[Tensor]:
+        if is_compiling():
+            return self._traced(fields, outs)
+        if _len_torch_dispatch_stack():
+            call = with_plain_options(self.call_type(*fields))
+            check_everything(call, outs)
+            return self._traced(call, outs)
+        if _is_tracing():
+            return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
+        if not all(is_plain(x) for x in (*fields, *outs) if isinstance(x, Tensor)):
+            return self._unusual(fields, outs)
+        with torch._C._DisableFuncTorch():  # It would wrap even a result of constants.
+            return self(fields, outs, eagerly=True)
+
+    def _traced(self, fields: Fields, outs: Outs) -> list[Tensor]:
+        results = self.registered(*_protected(fields, outs))
+        for place, (out, result) in enumerate(zip(outs, results)):
+            if out is not None:
+                check_out(out_label(place, len(outs)), out, Result(result.shape, result.dtype))
+        return [result if out is None else out.copy_(result) for out, result in zip(outs, results)]
+
     def _add_route(self, key: tuple[object, ...], route: Route) -> Route:
         if route.lasts:
             if len(self.routes) >= MOST_KEYS:
@@ -162,7 +161,7 @@ class Operator:
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._by_reference(fields, outs, route.results)
         current_step().backlog.finish()
-        return self._eager(fields, outs)
+        return self(fields, outs, eagerly=True)
 
     def _checked_fall_back(self, fields: Fields, outs: Outs, reason: str) -> list[Tensor]:
         return self._fall_back(

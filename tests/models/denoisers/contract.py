@@ -29,6 +29,7 @@ from tests.models.denoisers.never_worse import NeverWorseContract
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
+from tests.support.frames import frames_in_blocks
 
 either_order = pytest.mark.parametrize(
     "order", [pytest.param("before", marks=pytest.mark.slow), "after"]
@@ -108,6 +109,22 @@ class FamilyContract(NeverWorseContract):
         Rig(self.sample.small().shallow(2), device, batch=batch).assert_all_fused()
         stock, patched = seen[: len(seen) // 2], seen[len(seen) // 2 :]
         assert patched == stock != []
+
+    @pytest.mark.essential
+    @pytest.mark.cpu_only("it launches nothing")
+    def test_a_warm_block_runs_fewer_python_frames_than_stocks(self):
+        rig = Rig(self.sample.small().shallow(2), "cpu", batch=1)
+        blocks = {r.stock_class for r in self.family.recipes if "Block" in r.stock_class.__name__}
+
+        def frames(model):
+            own = {module for module in model.modules() if type(module) in blocks}
+            return frames_in_blocks(lambda: model(**rig.inputs), own)
+
+        patched, stock = frames(patch(rig.twin)), frames(rig.stock)
+        assert patched.keys() == stock.keys() != set() and report(rig.twin).reasons == {}
+        for block, counts in stock.items():
+            unpatched = sum(n for name, n in counts.items() if not name.startswith("ditfuse."))
+            assert patched[block].total() < unpatched, (block, patched[block])
 
     def test_inference_mode(self, rig):
         with torch.inference_mode():

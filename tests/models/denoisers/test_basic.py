@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ditfuse.models.denoisers import basic
+from ditfuse.models.vae import layers
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
@@ -40,6 +41,14 @@ class TestSDXL(FamilyContract):
         report(rig.twin)
         assert [dict(vars(module)) for module in rig.twin.modules()] == attributes
         assert counted() == first + 5
+
+    @pytest.mark.essential
+    def test_large_maps_put_off_their_glue(self, rig, monkeypatch):
+        rig.assert_all_fused()
+        usual = report(rig.twin, reset=True).fused
+        monkeypatch.setattr(layers, "LARGE", 0)
+        rig.assert_all_fused()
+        assert report(rig.twin).fused > usual
 
     @pytest.mark.essential
     def test_stocks_own_keywords_are_fused(self, rig):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ditfuse.models.vae import layers
 from ditfuse.models.vae.convolution import Convolution, keeps_its_bits
 from ditfuse.models.vae.maps import Map
 from ditfuse.patching.patcher import patch
@@ -27,6 +28,11 @@ pytestmark = pytest.mark.usefixtures("no_verdicts")
 def in_a_new_thread(work):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
+
+
+@pytest.fixture(autouse=True)
+def _every_map_is_large(monkeypatch):
+    monkeypatch.setattr(layers, "LARGE", 0)
 
 
 @pytest.fixture

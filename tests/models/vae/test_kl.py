@@ -2,11 +2,18 @@ import dataclasses
 
 import pytest
 
-from ditfuse.models.vae import maps
+from ditfuse.models.vae import layers, maps
 from ditfuse.models.vae.kl import FAMILY
 from ditfuse.patching.reporting import report
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from tests.models.vae.contract import BriefContract, Contract, Pair, channels_last
+
+
+@pytest.fixture(autouse=True)
+def _size_of_maps(request, monkeypatch):
+    """The tests' maps are all small, but most of these tests are about what large ones do."""
+    if request.cls is not TestSmallMaps and "published" not in request.node.name:
+        monkeypatch.setattr(layers, "LARGE", 0)
 
 
 class TestFlux2(Contract):
@@ -39,3 +46,9 @@ class TestFlux2(Contract):
 
 class TestKL(BriefContract):
     family, sample = FAMILY, AUTOENCODERS["kl"]
+
+
+@pytest.mark.without_a_gpu("essential", "smoke")
+class TestSmallMaps(Contract):
+    family, sample = FAMILY, AUTOENCODERS["kl"]
+    enable_small_tiles = TestFlux2.enable_small_tiles

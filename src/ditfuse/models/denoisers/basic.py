@@ -11,7 +11,7 @@ from torch import Tensor
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import project_out
 from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
-from ditfuse.models.parts.projections import sharing_inputs
+from ditfuse.models.parts.projections import linears
 from ditfuse.models.vae import kl
 from ditfuse.patching.arguments import Tokens
 from ditfuse.patching.family import Family
@@ -94,10 +94,9 @@ def attention(
     if mask is not None:
         mask = attn.prepare_attention_mask(mask, tokens, batch)
         mask = mask.view(batch, attn.heads, -1, mask.shape[-1])
-    with sharing_inputs(attn):
-        projections = attn.to_q(x), attn.to_k(context), attn.to_v(context)
+    projections = linears(attn, to_q=x, to_k=context, to_v=context)
     size = projections[1].shape[-1] // attn.heads
-    q, k, v = (y.view(batch, -1, attn.heads, size).transpose(1, 2) for y in projections)
+    q, k, v = [y.view(batch, -1, attn.heads, size).transpose(1, 2) for y in projections]
     y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
     y = project_out(attn, y.reshape(batch, -1, attn.heads * size).to(q.dtype))
     return y if y.is_contiguous() else y / 1.0

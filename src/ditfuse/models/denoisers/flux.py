@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
+    PROJECTIONS,
     Tables,
     attend,
     flux_heads,
@@ -20,6 +21,7 @@ from ditfuse.models.parts.blocks import (
 )
 from ditfuse.models.parts.mlp import attention_beside_mlp
 from ditfuse.models.parts.positions import rotary_tables
+from ditfuse.models.parts.projections import linear
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -71,15 +73,15 @@ def single_block(
 def one_stream(block: Any, x: Tensor, emb: Tensor, options: dict[str, Any]) -> Tensor:
     y, gate = block.norm(x, emb=emb)
     y = attention_beside_mlp(block, y, lambda y: block.attn(hidden_states=y, **options))
-    return gated(x, block.proj_out(y), *per_sample(gate), clip=True)
+    return gated(x, linear(block.proj_out, y), *per_sample(gate), clip=True)
 
 
 @Recipe(
     stock,
     "FluxAttention",
     processors=["FluxAttnProcessor"],
-    restates=["apply_rotary_emb"],
-    reviewed="81f1541d",
+    restates=["apply_rotary_emb", *PROJECTIONS],
+    reviewed="b8bebed2",
 )
 def attention(
     attn: Any,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
+    PROJECTIONS,
     Tables,
     attend,
     flux_heads,
@@ -25,6 +26,7 @@ from ditfuse.models.parts.blocks import (
 )
 from ditfuse.models.parts.mlp import beside, is_usual
 from ditfuse.models.parts.positions import rotary_tables
+from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import swiglu
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.copies import name_of
@@ -126,8 +128,8 @@ def _attend(
     stock,
     "Flux2Attention",
     processors=["Flux2AttnProcessor", "Flux2KVAttnProcessor"],
-    restates=["apply_rotary_emb"],
-    reviewed="4259d2d3",
+    restates=["apply_rotary_emb", *PROJECTIONS],
+    reviewed="a400a4ea",
 )
 def joint_attention(
     attn: Any,
@@ -146,7 +148,7 @@ def joint_attention(
     heads = flux_heads(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
     text_y, y = y.tensor_split((text,), 1)
-    text_y = attn.to_add_out(text_y)
+    text_y = linear(attn.to_add_out, text_y)
     return project_out(attn, y), text_y
 
 
@@ -168,7 +170,7 @@ def attention_and_mlp(
     num_txt_tokens: int = 0,
     num_ref_tokens: int = 0,
 ) -> Tensor:
-    x = attn.to_qkv_mlp_proj(hidden_states)
+    x = linear(attn.to_qkv_mlp_proj, hidden_states)
     full_width = 3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor
     width = x.shape[-1] * attn.inner_dim // full_width  # Less under tensor parallelism.
     *projections, mlp = x.split_with_sizes([width, width, width, x.shape[-1] - 3 * width], -1)
@@ -188,7 +190,7 @@ def attention_and_mlp(
         note_called(activation)
         both = torch.cat([y, activation(mlp)], -1)
     del x, projections, mlp, y
-    return attn.to_out(both)
+    return linear(attn.to_out, both)
 
 
 def _has_plain_silu(module: Any) -> bool:

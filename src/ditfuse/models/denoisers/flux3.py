@@ -7,12 +7,12 @@ from diffusers.models.transformers import transformer_flux3 as stock
 from torch import Tensor, nn
 
 from ditfuse.models.parts.attention import (
-    Stream,
+    PROJECTIONS,
     Tables,
     attend,
     fit_one_kernel,
+    project,
     project_out,
-    queries_and_keys,
     real_rope,
     rotated,
 )
@@ -20,8 +20,9 @@ from ditfuse.models.parts.blocks import gated, modulated
 from ditfuse.models.parts.mlp import is_usual
 from ditfuse.models.parts.norms import fusable, upcasting
 from ditfuse.models.parts.positions import rotary_tables
-from ditfuse.models.parts.projections import sharing_inputs
+from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import swiglu
+from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
@@ -43,7 +44,7 @@ def _side_by_side(module: nn.Module, text: list[Tensor], image: list[Tensor]) ->
     """Each stream is given with its scale and shift. Both are modulated into one buffer."""
     (batch, tokens, width), more, dtype = text[0].shape, image[0].shape[1], text[0].dtype
     shapes = [(batch, tokens, width)] * 3 + [(batch, more, width)] * 3
-    usual = all((x.shape, x.dtype) == (due, dtype) for x, due in zip(text + image, shapes))
+    usual = [(x.shape, x.dtype) for x in text + image] == [*zip(shapes, [dtype] * 6)]
     if usual and (norm := fusable(module, text[0])):
         both = text[0].new_empty(batch, tokens + more, width)
         for operands, out in zip((text, image), both.split_with_sizes((tokens, more), 1)):
@@ -67,25 +68,25 @@ def single_block(
     t_shift, t_scale, t_gate = temb_mod_context.chunk(3, -1)
     y = _side_by_side(block.norm, [text, t_scale, t_shift], [image, scale, shift])
     lengths = text.shape[1], image.shape[1]
-    t_y, y, t_ff, ff = (
-        part
-        for branch in (block.attn(hidden_states=y, image_rotary_emb=image_rotary_emb), block.ff(y))
-        for part in branch.split_with_sizes(lengths, 1)
-    )
+    attended = block.attn(hidden_states=y, image_rotary_emb=image_rotary_emb)
+    t_ff, ff = block.ff(y).split_with_sizes(lengths, 1)
+    t_y, y = attended.split_with_sizes(lengths, 1)
     return gated(text, t_y, t_gate, parallel=t_ff), gated(image, y, gate, parallel=ff)
 
 
 @Recipe(stock, "Flux3AdaLayerNorm", reviewed="5034c928")
 def last_norm(module: Any, hidden_states: Tokens, temb: Floats) -> Tensor:
-    return modulated(module.norm, hidden_states, *module.linear(module.act_fn(temb)).chunk(2, -1))
+    return modulated(
+        module.norm, hidden_states, *linear(module.linear, module.act_fn(temb)).chunk(2, -1)
+    )
 
 
 @Recipe(
     stock,
     "Flux3Attention",
     processors=["Flux3AttnProcessor"],
-    restates=["apply_rotary_emb"],
-    reviewed="ff2b669d",
+    restates=["apply_rotary_emb", *PROJECTIONS],
+    reviewed="121c517e",
 )
 def attention(
     attn: Any,
@@ -93,13 +94,15 @@ def attention(
     attention_mask: Tensor | None = None,
     image_rotary_emb: Tables = None,
 ) -> Tensor:
-    with sharing_inputs(attn):
+    if attn.fused_projections:
         projections = stock._get_qkv_projections(attn, hidden_states)
-    q, k, v = (torch.unflatten(x, -1, (attn.heads, -1)) for x in projections)
+    else:
+        projections = project(attn, hidden_states)
+    q, k, v = map(torch.unflatten, projections, (-1,) * 3, ((attn.heads, -1),) * 3)
     rope = real_rope(image_rotary_emb, q)
     q_norm, k_norm = upcasting(attn.norm_q, q, "fp32"), upcasting(attn.norm_k, k, "fp32")
     if q_norm and k_norm and q.dtype == v.dtype and fit_one_kernel(q, k, rope):
-        q, k, v = queries_and_keys(Stream(q, k, v, q_norm, k_norm, rope))
+        q, k = QK_NORM_ROPE(head_fields(q, k, None, q_norm, k_norm, rope), (None, None))
     else:
         q, k = attn.norm_q(q.float()), attn.norm_k(k.float())
         q, k = (rotated(x, None, rope).to(v.dtype) for x in (q, k))
@@ -114,6 +117,13 @@ def activation(module: Any, x: Floats) -> Tensor | Declined:
     return swiglu(x) if is_usual(x) else Declined("its input is transposed")
 
 
+@Recipe(stock, "Flux3FeedForward", reviewed="36afa569")
+def feed_forward(module: Any, x: Floats) -> Tensor:
+    x, act = linear(module.linear_in, x), module.act_fn
+    y = activation.fused(act, x) if may_skip(act, stock.Flux3SwiGLU) else None
+    return linear(module.linear_out, y if isinstance(y, Tensor) else act(x))
+
+
 @Recipe(stock, "Flux3PosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="e2d43a93")
 def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
     return rotary_tables(stock, module, ids, len(module.axes_dim))
@@ -122,5 +132,5 @@ def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
 FAMILY = Family(
     blocks=[mode_block, single_block],
     beside=[last_norm, positions],
-    parts=[attention, activation],
+    parts=[attention, activation, feed_forward],
 )

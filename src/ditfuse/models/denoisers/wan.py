@@ -22,7 +22,7 @@ from ditfuse.models.parts.blocks import (
     modulated,
     residual_modulated,
 )
-from ditfuse.models.parts.projections import sharing_inputs
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Axes, Tokens
 from ditfuse.patching.family import Family
@@ -81,7 +81,13 @@ def _rope(cos: Tensor, sin: Tensor) -> Rope:
     return Rope(cos[missing_axes][..., 0::2], sin[missing_axes][..., 1::2])
 
 
-@Recipe(stock, "WanAttention", processors=["WanAttnProcessor"], reviewed="6c0cc431")
+@Recipe(
+    stock,
+    "WanAttention",
+    processors=["WanAttnProcessor"],
+    restates=["_get_qkv_projections"],
+    reviewed="5c7e86e9",
+)
 def attention(
     attn: Any,
     hidden_states: Tokens,
@@ -96,19 +102,20 @@ def attention(
         split = context.shape[1] - _TEXT_TOKENS
         image, context = context[:, :split], context[:, split:]
 
-    with sharing_inputs(attn):
+    if attn.fused_projections:
         q, k, v = stock._get_qkv_projections(attn, hidden_states, context)
+    else:
+        source = hidden_states if context is None else context
+        q, k, v = linears(attn, to_q=hidden_states, to_k=source, to_v=source)
+    v = torch.unflatten(v, 2, heads)
     if rotary_emb is None:
-        q, k, v = (
-            x.unflatten(2, heads) for x in (modulated(attn.norm_q, q), modulated(attn.norm_k, k), v)
-        )
+        q = torch.unflatten(modulated(attn.norm_q, q), 2, heads)
+        k = torch.unflatten(modulated(attn.norm_k, k), 2, heads)
     else:
         q, q_norm = across_heads(attn.norm_q, q, attn.heads)
         k, k_norm = across_heads(attn.norm_k, k, attn.heads)
         rope = reused(_rope, rotary_emb)
-        q, k, v = queries_and_keys(
-            Stream(q, k, v.unflatten(2, heads), q_norm, k_norm, rope), in_fp32=False
-        )
+        q, k, v = queries_and_keys(Stream(q, k, v, q_norm, k_norm, rope), in_fp32=False)
 
     from_image = None
     if image is not None:

@@ -8,14 +8,17 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.mlp import is_idle
-from ditfuse.models.parts.norms import absorb
-from ditfuse.models.parts.projections import sharing_inputs
+from ditfuse.models.parts.norms import called, fusable
+from ditfuse.models.parts.projections import linear, linears
 from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.memo import reused
+
+PROJECTIONS = ["_get_qkv_projections", "_get_projections"]
+"""What `project` and `project_added` restate in the files of FLUX's generations."""
 
 Tables = Sequence[Tensor] | None
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -34,13 +37,11 @@ class Stream(NamedTuple):
 
 
 def project(attn: Any, x: Tensor) -> list[Tensor]:
-    with sharing_inputs(attn):
-        return [attn.to_q(x), attn.to_k(x), attn.to_v(x)]
+    return linears(attn, to_q=x, to_k=x, to_v=x)
 
 
 def project_added(attn: Any, text: Tensor) -> list[Tensor]:
-    with sharing_inputs(attn):
-        return [attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)]
+    return linears(attn, add_q_proj=text, add_k_proj=text, add_v_proj=text)
 
 
 def stream(
@@ -52,15 +53,18 @@ def stream(
     head_major: bool = False,
 ) -> Stream:
     """`heads` is their number and size, with -1 for the one that stock reads off the tensor."""
-    q, k, v = [torch.unflatten(x, -1, heads) for x in projections]
-    (q, q_norm), (k, k_norm) = absorb(q_module, q, head_major), absorb(k_module, k, head_major)
+    q, k, v = map(torch.unflatten, projections, (-1,) * 3, (heads,) * 3)
+    q_norm = None if q_module is None else fusable(q_module, q)
+    q = q if q_norm or q_module is None else called(q_module, q, head_major)
+    k_norm = None if k_module is None else fusable(k_module, k)
+    k = k if k_norm or k_module is None else called(k_module, k, head_major)
     return Stream(q, k, v, q_norm, k_norm, rope)
 
 
 def across_heads(module: nn.Module, x: Tensor, heads: int) -> tuple[Tensor, Norm | None]:
     """`absorb` for a norm over all heads, with `[B, S, H * d]` split into them."""
-    x, norm = absorb(module, x)
-    return x.unflatten(2, (heads, -1)), norm
+    norm = fusable(module, x)
+    return torch.unflatten(x if norm else module(x), 2, (heads, -1)), norm
 
 
 def _fits(rope: Rope | None, x: Tensor) -> bool:
@@ -95,7 +99,12 @@ def fit_one_kernel(q: Tensor, k: Tensor, rope: Rope | None) -> bool:
     """They may differ in their number of heads."""
     own, other = q.shape, k.shape
     alike = own == other or (own[0], own[1], own[3]) == (other[0], other[1], other[3])
-    return alike and q.dtype == k.dtype and _fits(rope, q) and _fits(None, k)
+    return (
+        alike
+        and q.dtype == k.dtype
+        and _fits(rope, q)
+        and (q.stride() == k.stride() or _fits(None, k))
+    )
 
 
 def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
@@ -188,22 +197,24 @@ def attend(
 
 def project_out(attn: Any, x: Tensor) -> Tensor:
     """The output linear and its dropout. Stock calls no module after those two."""
-    linear, *rest = attn.to_out
-    x = linear(x)
+    first, *rest = attn.to_out._modules.values()
+    x = linear(first, x)
     return x if not rest or is_idle(rest[0]) else rest[0](x)
 
 
 def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
     """Both streams' output linears, on copies as in stock: a strided input changes their bits."""
     text_y, y = y.tensor_split((text,), 1)
-    return project_out(attn, y.contiguous()), attn.to_add_out(text_y.contiguous())
+    return project_out(attn, y.contiguous()), linear(attn.to_add_out, text_y.contiguous())
 
 
 def flux_heads(stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables) -> Heads:
     """q, k and v in both generations of FLUX: text first, and one table for all tokens."""
-    with sharing_inputs(attn):
-        projections, heads = stock._get_qkv_projections(attn, image, text), (-1, attn.head_dim)
-    rope = real_rope(tables, image) if text is None else None
+    if attn.fused_projections:
+        projections = stock._get_qkv_projections(attn, image, text)
+    else:
+        projections = project(attn, image) + ([] if text is None else project_added(attn, text))
+    rope, heads = real_rope(tables, image) if text is None else None, (-1, attn.head_dim)
     own = stream(projections[:3], heads, attn.norm_q, attn.norm_k, rope)
     if text is None:
         return queries_and_keys(own)

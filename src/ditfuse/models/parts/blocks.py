@@ -135,7 +135,7 @@ def joined(first: Tensor, second: Tensor) -> Tensor:
     batch, tokens, width = first.shape[0], first.shape[1] + second.shape[1], first.shape[2]
     strides = (tokens * width, width, 1)
     if (
-        not torch.compiler.is_compiling()
+        not torch.compiler.is_dynamo_compiling()
         and type(first) is type(second) is Tensor
         and first.stride() == second.stride() == strides
         and (first.dtype, batch) == (second.dtype, second.shape[0])

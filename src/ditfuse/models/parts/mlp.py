@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import gelu, swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
@@ -16,7 +17,6 @@ from ditfuse.runtime.call import KERNEL_DTYPES
 Reviewed(nn, "Dropout", reviewed="34222a56")
 Reviewed(nn, "GELU", reviewed="b3654861")
 Reviewed(nn, "Identity", reviewed="97dd0808")
-Reviewed(nn, "Linear", reviewed="7d05312b")
 Reviewed(nn, "SiLU", reviewed="3de42e32")
 
 
@@ -31,13 +31,13 @@ def is_usual(x: Tensor) -> bool:
     return in_order and x.dtype in KERNEL_DTYPES
 
 
-def projected_gelu(linear: nn.Module, x: Tensor, approximate: str) -> Tensor:
-    """`gelu(linear(x))`."""
-    x = linear(x)
+def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
+    """`gelu(module(x))`."""
+    x = linear(module, x)
     if not is_usual(x):
         return F.gelu(x, approximate=approximate)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
-    ours = may_skip(linear, nn.Linear) and not torch.compiler.is_compiling()
+    ours = may_skip(module, nn.Linear) and not torch.compiler.is_dynamo_compiling()
     return gelu(x, approximate=approximate, out=x if ours else None)
 
 
@@ -61,7 +61,7 @@ def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor
 
 def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
     """A single block's `cat([attention(x), act_mlp(proj_mlp(x))], -1)`."""
-    hidden, activation = block.proj_mlp(x), block.act_mlp
+    hidden, activation = linear(block.proj_mlp, x), block.act_mlp
     if not may_skip(activation, nn.GELU):
         note_called(activation)
         hidden = activation(hidden)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse.ops import orders
-from ditfuse.ops.norm import READERS, Norm, reader_of
+from ditfuse.ops.norm import READERS, Norm
 from ditfuse.ops.row.call import MODULATE, row_fields
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.recipe import Declined, note_called
@@ -42,46 +42,42 @@ def upcasting(module: nn.Module, x: Tensor, rounding: str) -> Norm | None:
     return norm
 
 
-def norm_for(module: nn.Module, x: Tensor) -> Norm | None:
-    """The `Norm` that gives `module(x)` in x's dtype, if there is one. NPUs have their own."""
-    reader = reader_of(type(module))
-    norm = reader(module) if reader else None
-    if norm is not None and norm.plus_one:  # Such a module upcasts its input itself.
-        return of_floats(norm, x, "output")
-    dtype = x.dtype
-    if norm is None or norm.width != x.shape[-1] or dtype not in KERNEL_DTYPES:
-        return None
-    for parameter in (norm.weight, norm.bias):
-        if parameter is not None and parameter.dtype != dtype and norm.rounding != "fp32":
-            return None
-    return norm if x.is_cuda or x.device.type != "npu" else None
+def fusable(module: nn.Module, x: Tensor, upcast: bool = False, own: bool = False) -> Norm | None:
+    """The norm for a kernel to apply to `x`, or to `x.float()` with `upcast`, or else None.
 
-
-def fusable(module: nn.Module, x: Tensor, upcast: bool = False) -> Norm | None:
-    """The norm for a kernel to apply to `x`, or to `x.float()` with `upcast`, or else None."""
-    norm = norm_for(module, x) if may_skip(module, type(module)) else None
-    if norm is None:
-        note_called(module)
-        return None
-    return norm if (norm.rounding == "fp32") == upcast else None
-
-
-def absorb(
-    module: nn.Module | None, x: Tensor, head_major: bool = False
-) -> tuple[Tensor, Norm | None]:
-    """`x` and the norm for a kernel to apply, or else `module(x)` and None.
-
-    `head_major` says that stock gives the module `[B, H, S, d]`, which its hooks must then see.
+    `own` says that this is the module's own call, so that nothing is skipped. NPUs have their own.
     """
+    cls, dtype = type(module), x.dtype
+    reader = READERS.get((cls.__module__, cls.__name__))
+    norm = reader(module) if reader and (own or may_skip(module, cls)) else None
+    if norm is not None and norm.plus_one:  # Such a module upcasts its input itself.
+        norm = of_floats(norm, x, "output")
+    elif norm is not None:
+        fits = norm.width == x.shape[-1] and dtype in KERNEL_DTYPES
+        for parameter in () if norm.rounding == "fp32" else (norm.weight, norm.bias):
+            fits = fits and (parameter is None or parameter.dtype == dtype)
+        norm = norm if fits and (x.is_cuda or x.device.type != "npu") else None
+    if norm is None and not own:
+        note_called(module)
+    return norm if own or (norm is not None and (norm.rounding == "fp32") == upcast) else None
+
+
+def absorb(module: nn.Module | None, x: Tensor) -> tuple[Tensor, Norm | None]:
+    """`x` and the norm for a kernel to apply, or else `module(x)` and None."""
     if module is None:
         return x, None
     if norm := fusable(module, x):
         return x, norm
-    return module(x.transpose(1, 2)).transpose(1, 2) if head_major else module(x), None
+    return module(x), None
+
+
+def called(module: nn.Module, x: Tensor, head_major: bool) -> Tensor:
+    """With `head_major`, stock gives the module `[B, H, S, d]`, which its hooks must then see."""
+    return module(x.transpose(1, 2)).transpose(1, 2) if head_major else module(x)
 
 
 def norm_alone(module: nn.Module, x: Floats, /) -> Tensor | Declined:
     """A norm that is called after all, for its hooks or by stock code, is still one kernel."""
-    if norm := norm_for(module, x):
+    if norm := fusable(module, x, own=True):
         return MODULATE(row_fields(x, norm=norm, dtype=x.dtype, as_eager=True), (None,))[0]
     return Declined("its weight or its input is not of a dtype and width that the recipe knows")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import modulated, per_sample
 from ditfuse.models.parts.mlp import gated_silu, is_idle, is_usual, projected_gelu
 from ditfuse.models.parts.norms import norm_alone
+from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import geglu
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
@@ -32,19 +33,19 @@ def ada_norm_zero(
 ) -> tuple[Tensor, ...]:
     if module.emb is not None:
         emb = module.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
-    shift, scale, *rest = module.linear(module.silu(emb)).chunk(6, 1)
+    shift, scale, *rest = linear(module.linear, module.silu(emb)).chunk(6, 1)
     return modulated(module.norm, x, *per_sample(scale, shift)), *rest
 
 
 @Recipe(normalization, "AdaLayerNormZeroSingle", reviewed="ebf2598c")
 def ada_norm_single(module: Any, x: Tokens, emb: PerSample) -> tuple[Tensor, Tensor]:
-    shift, scale, gate = module.linear(module.silu(emb)).chunk(3, 1)
+    shift, scale, gate = linear(module.linear, module.silu(emb)).chunk(3, 1)
     return modulated(module.norm, x, *per_sample(scale, shift)), gate
 
 
 @Recipe(normalization, "AdaLayerNormContinuous", reviewed="89189a22")
 def ada_norm_continuous(module: Any, x: Tokens, conditioning_embedding: PerSample) -> Tensor:
-    emb = module.linear(module.silu(conditioning_embedding).to(x.dtype))
+    emb = linear(module.linear, module.silu(conditioning_embedding).to(x.dtype))
     return modulated(module.norm, x, *per_sample(*emb.chunk(2, 1)))
 
 
@@ -57,13 +58,16 @@ def _gelu(module: Any, hidden_states: Floats) -> Tensor:
 def _feed_forward(module: Any, hidden_states: Floats) -> Tensor:
     """Stock's chain, without the calls of modules that only cost the host time."""
     x = hidden_states
-    for layer in module.net:
-        if may_skip(layer, activations.GELU):
+    for layer in module.net._modules.values():
+        kind = type(layer)
+        if kind is activations.GELU and may_skip(layer, kind):
             x = projected_gelu(layer.proj, x, layer.approximate)
-        elif may_skip(layer, activations.SwiGLU) and _has_plain_silu(layer, x):
-            x = _gated(layer.proj(x))
-        elif not is_idle(layer):
-            x = layer(x)
+        elif kind is activations.GEGLU and may_skip(layer, kind) and x.device.type != "npu":
+            x = _projected_geglu(layer, x)
+        elif kind is activations.SwiGLU and may_skip(layer, kind) and _has_plain_silu(layer, x):
+            x = _gated(linear(layer.proj, x))
+        elif kind is not nn.Dropout or not is_idle(layer):
+            x = linear(layer, x)
     return x
 
 
@@ -71,7 +75,7 @@ def _feed_forward(module: Any, hidden_states: Floats) -> Tensor:
 def _swiglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not _has_plain_silu(module, hidden_states):
         return Declined("its activation has a hook, was replaced, or is an NPU's own")
-    return _gated(module.proj(hidden_states))
+    return _gated(linear(module.proj, hidden_states))
 
 
 def _has_plain_silu(module: Any, x: Tensor) -> bool:
@@ -87,7 +91,11 @@ def _gated(both: Tensor) -> Tensor:
 def _geglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if hidden_states.device.type == "npu":
         return Declined("its activation is an NPU's own")
-    up, gate = module.proj(hidden_states).chunk(2, -1)
+    return _projected_geglu(module, hidden_states)
+
+
+def _projected_geglu(module: Any, x: Tensor) -> Tensor:
+    up, gate = linear(module.proj, x).chunk(2, -1)
     return geglu(gate, up) if is_usual(gate) else up * module.gelu(gate)
 
 

@@ -10,6 +10,7 @@ from transformers import activations
 
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.mlp import is_idle, is_usual
+from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import GEGLU
 from ditfuse.ops.norm import Norm
 from ditfuse.patching.arguments import Floats
@@ -34,7 +35,7 @@ def norm(module: Any, hidden_states: Floats) -> Tensor | Declined:
 def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not may_skip(module.act, activations.NewGELUActivation):
         return Declined("its activation has a hook, or is not T5's GELU")
-    gate, up = module.wi_0(hidden_states), module.wi_1(hidden_states)
+    gate, up = linear(module.wi_0, hidden_states), linear(module.wi_1, hidden_states)
     if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
         (y,) = GEGLU((gate, up, "gelu_in_steps", False), (None,))
     else:
@@ -42,8 +43,9 @@ def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
     del gate, up
     y = y if is_idle(module.dropout) else module.dropout(y)
     weight = module.wo.weight
-    return module.wo(
-        y.to(weight.dtype) if isinstance(weight, Tensor) and weight.dtype != torch.int8 else y
+    return linear(
+        module.wo,
+        y.to(weight.dtype) if isinstance(weight, Tensor) and weight.dtype != torch.int8 else y,
     )
 
 

@@ -9,12 +9,24 @@ import torch
 import torch.nn.functional as F
 from diffusers.models import downsampling, resnet, upsampling
 from diffusers.models.autoencoders import vae as stock
-from torch import Tensor
+from torch import Tensor, nn
 
-from ditfuse.models.vae.layers import layer, pad, through, through_each
+from ditfuse.models.parts.mlp import is_idle
+from ditfuse.models.parts.projections import linear
+from ditfuse.models.vae.layers import (
+    UNKNOWN_PARAMETERS,
+    convolved,
+    layer,
+    pad,
+    through,
+    through_each,
+)
 from ditfuse.models.vae.maps import UPSAMPLE, Map
+from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.patching.family import Family
-from ditfuse.patching.recipe import Declined
+from ditfuse.patching.recipe import Declined, note, note_called
+from ditfuse.patching.skipping import may_skip
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 _VARIANT = Declined("it is a variant that the recipe does not know")
 
@@ -42,21 +54,62 @@ def _add_to_each_position(x: Map, values: Tensor) -> None:
     x.add(Map(values))
 
 
-@layer(resnet, "ResnetBlock2D", reviewed="6e8f3894")
-def resnet_block(block: Any, x: Map, temb: Tensor | None) -> Declined | None:
+def _is_variant(block: Any, temb: Tensor | None) -> bool:
     kind = block.time_embedding_norm
-    plain = block.output_scale_factor == 1 and (
-        kind == "default" or (kind != "scale_shift" and temb is None)
-    )
-    if not plain or block.upsample is not None or block.downsample is not None:
+    plain = kind == "default" or (kind != "scale_shift" and temb is None)
+    resizes = block.upsample is not None or block.downsample is not None
+    timed = (temb is None) == (block.time_emb_proj is None)
+    return resizes or not (plain and timed and block.output_scale_factor == 1)
+
+
+def _time_embedding(block: Any, temb: Tensor) -> Tensor:
+    temb = temb if block.skip_time_act else block.nonlinearity(temb)
+    return linear(block.time_emb_proj, temb)[:, :, None, None]
+
+
+def _activated(norm: Any, activation: Any, x: Tensor) -> Tensor:
+    """`activation(norm(x))`."""
+    if not may_skip(norm, nn.GroupNorm):
+        note_called(norm)
+    elif not may_skip(activation, nn.SiLU):
+        note_called(activation)
+    else:
+        weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
+        is_map = x.ndim == 4 and x.shape[1] == norm.num_channels and x.shape[2] * x.shape[3] > 1
+        alike = weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype
+        if is_map and alike and x.dtype in KERNEL_DTYPES:
+            return group_norm(x, norm.num_groups, weight, bias, norm.eps, activation="silu")
+        note(f"GroupNorm: {UNKNOWN_PARAMETERS.reason}")
+    return activation(norm(x))
+
+
+def _small_resnet_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | Declined:
+    if _is_variant(block, temb):
         return _VARIANT
-    if (temb is None) != (block.time_emb_proj is None):
+    activation = block.nonlinearity
+    y = convolved(block.conv1, _activated(block.norm1, activation, x))
+    if temb is not None:
+        y = y + _time_embedding(block, temb)
+    y = _activated(block.norm2, activation, y)
+    y = convolved(block.conv2, y if is_idle(dropout := block.dropout) else dropout(y))
+    if (shortcut := block.conv_shortcut) is not None:
+        x = convolved(shortcut, x.contiguous() if block.training else x)
+    y = x + y
+    return y if y.is_contiguous() else y / 1.0
+
+
+def _as_stock(module: Any, x: Tensor, output_size: Any = None) -> Declined:
+    return Declined("")
+
+
+@layer(resnet, "ResnetBlock2D", reviewed="6e8f3894", if_small=_small_resnet_block)
+def resnet_block(block: Any, x: Map, temb: Tensor | None) -> Declined | None:
+    if _is_variant(block, temb):
         return _VARIANT
     skip = x.branch()
     through_each(x, block.norm1, block.nonlinearity, block.conv1)
     if temb is not None:
-        temb = block.time_emb_proj(temb if block.skip_time_act else block.nonlinearity(temb))
-        _add_to_each_position(x, temb[:, :, None, None])
+        _add_to_each_position(x, _time_embedding(block, temb))
     through_each(x, block.norm2, block.nonlinearity, block.dropout, block.conv2)
     if block.conv_shortcut is not None:
         if block.training:
@@ -71,7 +124,7 @@ def _doubled(x: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2.0, mode="nearest")
 
 
-@layer(upsampling, "Upsample2D", reviewed="b1396329 c626faf8")
+@layer(upsampling, "Upsample2D", reviewed="b1396329 c626faf8", if_small=_as_stock)
 def upsample(module: Any, x: Map, output_size: Any = None) -> Declined | None:
     plain = module.interpolate and module.use_conv and not module.use_conv_transpose
     if not plain or module.norm is not None or output_size is not None or len(x.shape) != 4:
@@ -85,7 +138,7 @@ def upsample(module: Any, x: Map, output_size: Any = None) -> Declined | None:
     return None
 
 
-@layer(downsampling, "Downsample2D", reviewed="44487641")
+@layer(downsampling, "Downsample2D", reviewed="44487641", if_small=_as_stock)
 def downsample(module: Any, x: Map) -> Declined | None:
     if module.norm is not None or not module.use_conv:
         return _VARIANT

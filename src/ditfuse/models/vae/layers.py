@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout, Identity and SiLU.
 from ditfuse.models.vae.convolution import ALIGNMENT, Convolution
@@ -26,6 +27,9 @@ Restatement = Callable[..., Declined | None]
 
 UNKNOWN_PARAMETERS = Declined("its parameters are not of a kind that the recipe knows")
 
+LARGE = 2**23
+"""Below this, a `Map` costs the host more than channels-last convolutions save the GPU."""
+
 _RESTATED: dict[type, Restatement] = {}
 
 
@@ -36,9 +40,8 @@ def through(module: nn.Module, x: Map, /, *args: Any, **kwargs: Any) -> None:
         declined = restated(module, x, *args, **kwargs)
         if declined is None:
             return
-    if restated and type(module).__module__.startswith(
-        "torch."
-    ):  # Other classes report themselves.
+    # Other classes report themselves.
+    if restated and type(module).__module__.startswith("torch."):
         if declined:
             note(f"{type(module).__name__}: {declined.reason}")
         else:
@@ -53,17 +56,28 @@ def through_each(x: Map, *modules: nn.Module | None) -> None:
 
 
 def layer(
-    source: ModuleType, class_name: str, *, reviewed: str, restates: Sequence[str] = ()
+    source: ModuleType,
+    class_name: str,
+    *,
+    reviewed: str,
+    restates: Sequence[str] = (),
+    if_small: Callable[..., Tensor | Declined] | None = None,
 ) -> Callable[[Restatement], Recipe]:
-    """Like `Recipe`, for a restatement. Its recipe serves wherever the module is called."""
+    """Like `Recipe`, for a restatement. Its recipe serves wherever the module is called.
+
+    `if_small` is a plain recipe for a tensor of less than `LARGE` elements.
+    """
 
     def register(restated: Restatement) -> Recipe:
         @functools.wraps(restated, assigned=())
         def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | Declined:
             if not isinstance(args[0], Tensor):
                 return Declined("its input is not a tensor")
-            if torch.compiler.is_compiling() or _is_watched():
+            # A tracer or a dispatch mode would take the experiments on layouts for the model's.
+            if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
                 return Declined("it is being traced")
+            if if_small and args[0].numel() < LARGE:
+                return if_small(module, *args, **kwargs)
             x = Map(args[0])
             if not x.suits_kernels:
                 return Declined("its input is not a feature map of a dtype that the kernels know")
@@ -74,11 +88,6 @@ def layer(
         return recipe
 
     return register
-
-
-def _is_watched() -> bool:
-    """A tracer or a dispatch mode would see the experiments on layouts as part of the model."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
 def pad(x: Map, padding: Sequence[int], mode: str = "constant") -> None:
@@ -112,6 +121,15 @@ def convolve(conv: Any, x: Map) -> None:
         padding = (0,) * len(conv.stride)
     options = (o if isinstance(o, str) else tuple(o) for o in (conv.stride, padding, conv.dilation))
     x.convolve(Convolution(conv.weight, conv.bias, *options))  # type: ignore[arg-type]
+
+
+def convolved(conv: Any, x: Tensor) -> Tensor:
+    """`conv(x)` on a plain tensor, for what is usually a `Conv2d`."""
+    own = conv._parameters if may_skip(conv, nn.Conv2d) and conv.padding_mode == "zeros" else ()
+    if "weight" not in own or "bias" not in own:
+        return conv(x)
+    options = conv.stride, conv.padding, conv.dilation, conv.groups
+    return F.conv2d(x, conv._parameters["weight"], conv._parameters["bias"], *options)
 
 
 def silu(x: Map) -> None:
