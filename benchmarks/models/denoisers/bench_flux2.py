@@ -14,4 +14,12 @@ CASES = [
         rounds=HOST_BOUND_ROUNDS,
         times_first_call=False,
     ),
+    StepCase(
+        "FLUX.2 klein 4B, 128²",
+        FAMILY,
+        dataclasses.replace(KLEIN, grid=(1, 8, 8)),
+        compiled=False,
+        rounds=HOST_BOUND_ROUNDS,
+        times_first_call=False,
+    ),
 ]
