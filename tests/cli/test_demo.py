@@ -10,7 +10,7 @@ from PIL import Image
 from ditfuse.cli import picture
 from ditfuse.cli.main import main
 from ditfuse.models.denoisers import flux2
-from ditfuse.models.vae.maps import Map
+from ditfuse.models.vae import kl
 from tests.support.pipeline import tiny_pipeline
 
 
@@ -40,7 +40,7 @@ def test_a_difference_is_said_and_fails(capsys, monkeypatch):
 
 
 def test_a_difference_in_the_picture_alone_fails_too(capsys, monkeypatch):
-    monkeypatch.setattr(Map, "add", lambda *maps, **options: None)
+    monkeypatch.setattr(kl, "group_norm", lambda x, *others, **options: x)
     assert main(["demo", "--steps", "1"]) == 1
     assert "final latents identical: yes\npicture's bytes identical: NO" in capsys.readouterr().out
 

@@ -2,17 +2,14 @@ import copy
 import dataclasses
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import tomllib
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ditfuse
-from ditfuse import dynamo
 from ditfuse.dynamo import lowering, opaque
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.others import OTHERS, Block
@@ -201,16 +198,10 @@ def test_the_error_for_an_unknown_model_points_to_the_backend():
         ditfuse.patch(Block(64, 1))
 
 
-def test_the_entry_point_and_the_import_name_the_same_function():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert project["entry-points"][dynamo._ENTRY.group] == {"ditfuse": dynamo._ENTRY.value}
-
-
-def test_the_import_alone_registers_it_without_loading_the_compiler():
+def test_pytorch_finds_it_by_its_entry_point_and_the_import_loads_no_compiler():
     code = """
-import importlib.metadata, sys, torch, ditfuse
+import sys, torch, ditfuse
 assert "torch._dynamo" not in sys.modules
-importlib.metadata.entry_points = lambda **options: importlib.metadata.EntryPoints()
 print(torch.compile(torch.neg, backend="ditfuse")(torch.ones(1)).item())
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -15,7 +15,7 @@ from ditfuse.models.denoisers import (
     basic,  # noqa: F401
     flux3,  # noqa: F401
     krea2,  # noqa: F401
-    minimax_h3_image,  # noqa: F401
+    minimax_h3,  # noqa: F401
     qwen_image21,  # noqa: F401
 )
 

@@ -24,7 +24,7 @@ def test_import_and_cpu_ops_need_only_torch():
         "import sys, torch, ditfuse\n"
         "ditfuse.modulate(torch.ones(2, 4), 1.0, norm=ditfuse.Norm('rms'))\n"
         "print({'triton', 'diffusers'} & set(sys.modules), torch.cuda.is_initialized())\n"
-        "print(ditfuse.runtime.current_step().backend)",
+        "print(ditfuse.runtime.step.current_step().backend)",
         DITFUSE_BACKEND="torch",
     )
     assert result.stdout.splitlines() == ["set() False", "torch"], result.stderr

@@ -14,7 +14,7 @@ import torch
 
 from ditfuse.ops.activation import ActivationCall
 from ditfuse.ops.row.modulate import modulate
-from ditfuse.runtime import choice, compiler
+from ditfuse.runtime import choice, compiler, errors
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
 
@@ -75,7 +75,7 @@ def test_a_kernel_that_cannot_be_built_means_pytorch_and_one_warning(driver, dev
 
     monkeypatch.setattr(compiler, "build", refuse)
     monkeypatch.setattr(choice, "bind", compiler.bind)
-    monkeypatch.setattr(choice, "_warned_of", set())
+    monkeypatch.setattr(errors, "_warned_of", set())
     x = torch.ones(2, 8, device=device)
     with warnings.catch_warnings(record=True) as caught, counting() as tally:
         warnings.simplefilter("always")

@@ -1,11 +1,14 @@
 """Counts Python frames, which is what a step costs the host beside its launches."""
 
+import contextlib
 import sys
 from collections import Counter, defaultdict
+from unittest import mock
 
 import torch
 from torch import nn
 
+from ditfuse.runtime.operator import OPERATORS
 from ditfuse.runtime.step import within
 
 
@@ -26,7 +29,11 @@ def frames_in_blocks(run, blocks):
         elif event == "return" and inside and frame is inside[0]:
             inside.clear()
 
-    with torch.no_grad(), within(backend="triton", divert=lambda launch: None):
+    with contextlib.ExitStack() as stack:
+        for operator in OPERATORS:  # A route keeps its launcher, so these are kept apart.
+            stack.enter_context(mock.patch.object(operator, "routes", {}))
+        stack.enter_context(within(backend="triton", divert=lambda launch: None))
+        stack.enter_context(torch.no_grad())
         run(), run()
         sys.setprofile(watch)
         try:

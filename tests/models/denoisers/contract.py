@@ -20,6 +20,7 @@ from peft.utils.hotswap import hotswap_adapter_from_state_dict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ditfuse.cli.demo import on_random_weights
+from ditfuse.patching.forwards import MARK
 from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.reporting import report
 from ditfuse.patching.search import members
@@ -114,13 +115,14 @@ class FamilyContract(NeverWorseContract):
     @pytest.mark.cpu_only("it launches nothing")
     def test_a_warm_block_runs_fewer_python_frames_than_stocks(self):
         rig = Rig(self.sample.small().shallow(2), "cpu", batch=1)
-        blocks = {r.stock_class for r in self.family.recipes if "Block" in r.stock_class.__name__}
+        marked = {type(module) for module in patch(rig.twin).modules() if MARK in vars(module)}
+        blocks = {cls for cls in marked if "Block" in cls.__name__}
 
         def frames(model):
             own = {module for module in model.modules() if type(module) in blocks}
             return frames_in_blocks(lambda: model(**rig.inputs), own)
 
-        patched, stock = frames(patch(rig.twin)), frames(rig.stock)
+        patched, stock = frames(rig.twin), frames(rig.stock)
         assert patched.keys() == stock.keys() != set() and report(rig.twin).reasons == {}
         for block, counts in stock.items():
             unpatched = sum(n for name, n in counts.items() if not name.startswith("ditfuse."))

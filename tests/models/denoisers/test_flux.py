@@ -6,7 +6,7 @@ from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.samples.denoisers import SAMPLES
 from tests.models.denoisers.contract import ContextParallelContract, FamilyContract, either_order
-from tests.models.mutations import cast_inputs_of_linears
+from tests.models.denoisers.mutations import cast_inputs_of_linears
 from tests.models.rig import Rig, on_kernels
 from tests.support.bits import assert_same_bits
 

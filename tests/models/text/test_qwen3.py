@@ -3,10 +3,11 @@ import copy
 import torch
 import transformers
 
-from benchmarks.support.families import family_of
-from ditfuse.models.text import qwen3
+from ditfuse.models.text import qwen3  # noqa: F401  It ties this file to its recipes.
+from ditfuse.patching.family import TABLE
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
+from ditfuse.patching.search import family_in
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from ditfuse.samples.weights import seeded
 from tests.models.rig import on_kernels
@@ -15,7 +16,7 @@ from tests.support.bits import assert_same_bits
 
 
 class TestQwen3(Contract):
-    family, sample = family_of("text.qwen3", qwen3), TEXT_ENCODERS["qwen3"]
+    family, sample = family_in(TABLE["text.qwen3"]), TEXT_ENCODERS["qwen3"]
 
     def test_generation_with_a_cache(self, device):
         stock, twin = self.pair(device)
@@ -28,7 +29,7 @@ class TestQwen3(Contract):
 
 
 class TestQwen3VL(Contract):
-    family, sample = family_of("text.qwen3_vl", qwen3), TEXT_ENCODERS["qwen3-vl"]
+    family, sample = family_in(TABLE["text.qwen3_vl"]), TEXT_ENCODERS["qwen3-vl"]
 
     def test_inside_the_model_that_sees_pictures(self, device):
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}

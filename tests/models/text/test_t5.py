@@ -1,11 +1,12 @@
-from benchmarks.support.families import family_of
-from ditfuse.models.text import t5, umt5
+from ditfuse.models.text import t5, umt5  # noqa: F401  It ties this file to its recipes.
+from ditfuse.patching.family import TABLE
+from ditfuse.patching.search import family_in
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from tests.models.text.contract import Contract, assert_same
 
 
 class TestT5(Contract):
-    family, sample = family_of("text.t5", t5), TEXT_ENCODERS["t5"]
+    family, sample = family_in(TABLE["text.t5"]), TEXT_ENCODERS["t5"]
 
 
 class TestUMT5(Contract):

@@ -1,14 +1,15 @@
 import pytest
 import torch
 
-from benchmarks.support.families import family_of
-from ditfuse.models.vae import minimax_h3
+from ditfuse.models.vae import minimax_h3  # noqa: F401  It ties this file to its recipes.
+from ditfuse.patching.family import TABLE
+from ditfuse.patching.search import family_in
 from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from tests.models.vae.contract import Contract
 
 
 class TestMiniMaxH3(Contract):
-    family, sample = family_of("vae.minimax_h3", minimax_h3), AUTOENCODERS["minimax-h3"]
+    family, sample = family_in(TABLE["vae.minimax_h3"]), AUTOENCODERS["minimax-h3"]
     frames = {"decode": 12, "encode": 17}  # noqa: RUF012
 
     def halves(self, direction):

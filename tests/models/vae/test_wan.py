@@ -3,9 +3,10 @@ import io
 import pytest
 import torch
 
-from benchmarks.support.families import family_of
-from ditfuse.models.vae import wan
+from ditfuse.models.vae import wan  # noqa: F401  It ties this file to its recipes.
+from ditfuse.patching.family import TABLE
 from ditfuse.patching.reporting import report
+from ditfuse.patching.search import family_in
 from ditfuse.runtime.choice import backend
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from tests.models.rig import on_kernels
@@ -16,7 +17,7 @@ from tests.support.tensors import real_strides
 
 @pytest.mark.without_a_gpu("essential", "smoke")
 class TestWan21(Contract):
-    family, sample = family_of("vae.wan", wan), AUTOENCODERS["wan"]
+    family, sample = family_in(TABLE["vae.wan"]), AUTOENCODERS["wan"]
 
     def enable_small_tiles(self, vae):
         vae.enable_tiling(8, 8, 8, 8)
@@ -61,4 +62,4 @@ class TestWan21(Contract):
 
 
 class TestWan22(BriefContract):
-    family, sample = family_of("vae.wan", wan), AUTOENCODERS["wan2.2"]
+    family, sample = family_in(TABLE["vae.wan"]), AUTOENCODERS["wan2.2"]

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ditfuse.ops.channel import axes, position_norms
-from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, PAD_MODES, ChannelCall
+from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
+from ditfuse.ops.channel.fields import PAD_MODES
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits, on_kernel
 from tests.support.tensors import DTYPES, SEEDS, VALUES, maker, values

@@ -1,4 +1,4 @@
-"""peft's LoRA linear. The base layer and the down-projections are called as they are."""
+"""peft's LoRA linear. The base layer and the down-projections stay PyTorch's."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import gated
 from ditfuse.models.parts.mlp import is_idle
+from ditfuse.models.parts.projections import linear
 from ditfuse.ops.low_rank import LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -63,17 +64,20 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         return Declined("it has a DoRA or another variant")
 
     base = modules["base_layer"]
-    y = base(x)
+    y = linear(base, x)
     dtype = y.dtype
     # No other code has seen the result of these, so it may be overwritten.
-    ours = (type(base) is nn.Linear or type(base).__name__ == "GGUFLinear") and not is_altered(base)
+    ours = may_skip(base, nn.Linear) or (
+        type(base).__name__ == "GGUFLinear" and not is_altered(base)
+    )
     waiting: list[Product] = []
     room = MOST_RANKS
     for name in adapters:
         up, scaling = ups[name], layer.scaling[name]
         dropout, wanted = modules["lora_dropout"]._modules[name], downs[name].weight.dtype
         x = x if x.dtype == wanted else layer._cast_input_dtype(x, wanted)
-        down = downs[name](x if may_skip(dropout, nn.Identity) or is_idle(dropout) else dropout(x))
+        is_off = may_skip(dropout, nn.Identity) or is_idle(dropout)
+        down = linear(downs[name], x if is_off else dropout(x))
         if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:
             rank = down.shape[-1]
             room -= (size := padded(rank))

@@ -27,7 +27,8 @@ def linears(parent: Any, **inputs: Tensor) -> list[Tensor]:
     """Each named child's result, in turn. FP8 layers quantise an input that they share once."""
     results = []
     for name, x in inputs.items():
-        module = parent._modules[name] if name in parent._modules else getattr(parent, name)
+        is_child = name in parent._modules and name not in parent.__dict__
+        module = parent._modules[name] if is_child else getattr(parent, name)
         own = module._parameters if may_skip(module, nn.Linear) else ()
         if "weight" not in own or "bias" not in own:
             results.append(module(x))
