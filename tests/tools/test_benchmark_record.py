@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.__main__ import measure
+from benchmarks.__main__ import ROOT, find_cases, measure
 from benchmarks.support.record import Record
 
 MACHINE = {"device": "a card", "versions": {"torch": "2.11.0"}}
@@ -34,3 +34,8 @@ def test_figures_of_two_devices_are_never_mixed(tmp_path):
     with pytest.raises(SystemExit, match="another device"):
         run(path, MACHINE | {"device": "another card"}, resume=True, b=1)
     assert path.read_text() == before
+
+
+def test_every_benchmark_loads_and_has_its_own_name():
+    names = [case.name for _, case in find_cases([ROOT / "models", ROOT / "patching"], "")]
+    assert len(set(names)) == len(names) > 50

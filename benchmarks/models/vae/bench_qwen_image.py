@@ -1,5 +1,5 @@
 from benchmarks.support.part_case import compile_decoder, decoding
-from ditfuse.models.vae import qwen_image, qwen_image21  # noqa: F401  It ties this file to its recipes.
+from ditfuse.models.vae import wan  # noqa: F401  It ties this file to its recipes.
 from ditfuse.samples.autoencoders import AUTOENCODERS
 
 CASES = [
