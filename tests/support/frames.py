@@ -1,6 +1,7 @@
 """Counts Python frames, which is what a step costs the host beside its launches."""
 
 import contextlib
+import re
 import sys
 from collections import Counter, defaultdict
 from unittest import mock
@@ -8,11 +9,13 @@ from unittest import mock
 import torch
 from torch import nn
 
+from ditfuse.patching.forwards import MARK
+from ditfuse.patching.reporting import report
 from ditfuse.runtime.operator import OPERATORS
 from ditfuse.runtime.step import within
 
 
-def frames_in_blocks(run, blocks):
+def _frames_in_blocks(run, blocks):
     """For each class of block, the functions that its blocks call in a warm `run()`, with counts.
 
     One function that does nothing stands for each launcher, as a GPU's takes one frame.
@@ -41,3 +44,19 @@ def frames_in_blocks(run, blocks):
         finally:
             sys.setprofile(None)
     return counts
+
+
+def assert_fewer_frames(stock, twin, inputs):
+    """In each kind of block or layer that the patched twin has a recipe for."""
+    marked = {type(module) for module in twin.modules() if MARK in vars(module)}
+    blocks = {cls for cls in marked if re.search("Block|DecoderLayer", cls.__name__)}
+
+    def frames(model):
+        own = {module for module in model.modules() if type(module) in blocks}
+        return _frames_in_blocks(lambda: model(**inputs), own)
+
+    ours, theirs = frames(twin), frames(stock)
+    assert ours.keys() == theirs.keys() != set() and report(twin).reasons == {}
+    for block, counts in theirs.items():
+        unpatched = sum(n for name, n in counts.items() if not name.startswith("ditfuse."))
+        assert ours[block].total() < unpatched, (block, ours[block])

@@ -93,6 +93,15 @@ def _reader(kind: str, rounding: str, shape_name: str = "normalized_shape") -> R
     return read
 
 
+def read_written_out(module: Any) -> Norm | None:
+    """The RMS norm that each model of transformers has a copy of."""
+    own, norm = module._parameters, object.__new__(Norm)
+    weight = own["weight"] if "weight" in own else module.weight  # noqa: SIM401
+    norm.kind, norm.eps, norm.weight, norm.bias = "rms", module.variance_epsilon, weight, None
+    norm.rounding, norm.width, norm.plus_one = "before_weight", weight.numel(), False
+    return norm if weight.ndim == 1 else None
+
+
 READERS: dict[tuple[str, str], Reader] = {
     (nn.LayerNorm.__module__, "LayerNorm"): _reader("layer", "output"),
     (nn.RMSNorm.__module__, "RMSNorm"): _reader("rms", "output"),

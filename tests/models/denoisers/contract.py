@@ -20,7 +20,6 @@ from peft.utils.hotswap import hotswap_adapter_from_state_dict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ditfuse.cli.demo import on_random_weights
-from ditfuse.patching.forwards import MARK
 from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.reporting import report
 from ditfuse.patching.search import members
@@ -30,7 +29,7 @@ from tests.models.denoisers.never_worse import NeverWorseContract
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
-from tests.support.frames import frames_in_blocks
+from tests.support.frames import assert_fewer_frames
 
 either_order = pytest.mark.parametrize(
     "order", [pytest.param("before", marks=pytest.mark.slow), "after"]
@@ -115,18 +114,7 @@ class FamilyContract(NeverWorseContract):
     @pytest.mark.cpu_only("it launches nothing")
     def test_a_warm_block_runs_fewer_python_frames_than_stocks(self):
         rig = Rig(self.sample.small().shallow(2), "cpu", batch=1)
-        marked = {type(module) for module in patch(rig.twin).modules() if MARK in vars(module)}
-        blocks = {cls for cls in marked if "Block" in cls.__name__}
-
-        def frames(model):
-            own = {module for module in model.modules() if type(module) in blocks}
-            return frames_in_blocks(lambda: model(**rig.inputs), own)
-
-        patched, stock = frames(rig.twin), frames(rig.stock)
-        assert patched.keys() == stock.keys() != set() and report(rig.twin).reasons == {}
-        for block, counts in stock.items():
-            unpatched = sum(n for name, n in counts.items() if not name.startswith("ditfuse."))
-            assert patched[block].total() < unpatched, (block, patched[block])
+        assert_fewer_frames(rig.stock, patch(rig.twin), rig.inputs)
 
     def test_inference_mode(self, rig):
         with torch.inference_mode():

@@ -4,9 +4,13 @@ from peft import LoHaConfig, LoraConfig, inject_adapter_in_model
 from peft.utils.hotswap import prepare_model_for_compiled_hotswap
 
 from ditfuse.models.linear.lora import FAMILY
+from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
-from ditfuse.samples.linears import block_linears
+from ditfuse.samples.denoisers import SAMPLES
+from ditfuse.samples.linears import block_linears, with_loras
 from tests.models.linear.contract import CopyableContract, add_lora
+from tests.models.rig import Rig
+from tests.support.frames import assert_fewer_frames
 
 pytestmark = pytest.mark.without_a_gpu
 
@@ -17,6 +21,13 @@ class TestLora(CopyableContract):
     def convert(self, model, names):
         config = LoraConfig(r=8, lora_alpha=5, target_modules=names, init_lora_weights=False)
         inject_adapter_in_model(config, model).to(torch.bfloat16).eval().requires_grad_(False)
+
+    @pytest.mark.cpu_only("it launches nothing")
+    @pytest.mark.parametrize("batch", [1, 4], ids=["too few rows for a kernel", "enough"])
+    def test_three_adapters_run_fewer_python_frames_than_stocks(self, batch):
+        rig = Rig(SAMPLES["flux2"].small(), "cpu", batch=batch)
+        with_loras(rig.stock, block_linears(rig.stock), 3, rank=4)
+        assert_fewer_frames(rig.stock, patch(rig.twin), rig.inputs)
 
     def test_three_adapters_are_switched_fused_and_unloaded(self, rig, calls):
         def load(model):

@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -13,10 +14,15 @@ from ditfuse.samples.weights import seeded
 from tests.models.rig import on_kernels
 from tests.models.text.contract import Contract, assert_same
 from tests.support.bits import assert_same_bits
+from tests.support.frames import assert_fewer_frames
 
 
 class TestQwen3(Contract):
     family, sample = family_in(TABLE["text.qwen3"]), TEXT_ENCODERS["qwen3"]
+
+    @pytest.mark.cpu_only("it launches nothing")
+    def test_a_warm_layer_runs_fewer_python_frames_than_stocks(self):
+        assert_fewer_frames(*self.pair("cpu"), self.sample.inputs(8, "cpu"))
 
     def test_generation_with_a_cache(self, device):
         stock, twin = self.pair(device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import gated
 from ditfuse.models.parts.mlp import is_idle
 from ditfuse.models.parts.projections import linear
-from ditfuse.ops.low_rank import LOW_RANK, MOST_RANKS, padded
+from ditfuse.ops.low_rank import FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import is_altered, may_skip
@@ -71,13 +71,16 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         type(base).__name__ == "GGUFLinear" and not is_altered(base)
     )
     waiting: list[Product] = []
-    room = MOST_RANKS
+    room, is_tiny = MOST_RANKS, y.numel() < FEWEST_ROWS * y.shape[-1]
     for name in adapters:
         up, scaling = ups[name], layer.scaling[name]
         dropout, wanted = modules["lora_dropout"]._modules[name], downs[name].weight.dtype
         x = x if x.dtype == wanted else layer._cast_input_dtype(x, wanted)
         is_off = may_skip(dropout, nn.Identity) or is_idle(dropout)
         down = linear(downs[name], x if is_off else dropout(x))
+        if is_tiny:  # A kernel would not pay for its launch.
+            y = y + linear(up, down) * scaling
+            continue
         if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:
             rank = down.shape[-1]
             room -= (size := padded(rank))

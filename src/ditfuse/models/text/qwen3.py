@@ -14,7 +14,7 @@ from ditfuse.models.parts.mlp import gated_silu
 from ditfuse.models.parts.norms import absorb, norm_alone
 from ditfuse.models.parts.projections import linear, linears
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
-from ditfuse.ops.norm import READERS, Norm
+from ditfuse.ops.norm import READERS, read_written_out
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
@@ -29,13 +29,6 @@ _ATTENTIONS = {
     "Qwen3VLText": (("scaling",), "eae0fa4b 60563b81 fdb7d85e"),
 }
 _DEFAULTS = {"attention_mask": None, "position_ids": None, "use_cache": False}
-
-
-def read_norm(module: Any) -> Norm | None:
-    weight = module.weight
-    if weight.dim() != 1:
-        return None
-    return Norm("rms", module.variance_epsilon, weight, None, "before_weight", len(weight))
 
 
 def decoder_layer(
@@ -102,7 +95,7 @@ def attention(
 def family(stock: ModuleType, prefix: str) -> Family:
     """The recipes for the copy whose class names start with `prefix`."""
     options, attention_reviewed = _ATTENTIONS[prefix]
-    READERS[stock.__name__, f"{prefix}RMSNorm"] = read_norm
+    READERS[stock.__name__, f"{prefix}RMSNorm"] = read_written_out
     parameters = inspect.signature(getattr(stock, f"{prefix}Attention").forward).parameters
     cache_name = "cache" if "cache" in parameters else "past_key_values"
     rotation = ["apply_rotary_pos_emb", "rotate_half"]

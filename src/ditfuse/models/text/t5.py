@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import activations
 
-from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.mlp import is_idle, is_usual
-from ditfuse.models.parts.projections import linear
+from ditfuse.models.parts.projections import linear, linears
 from ditfuse.ops.activation import GEGLU
-from ditfuse.ops.norm import Norm
+from ditfuse.ops.norm import read_written_out
+from ditfuse.ops.row.call import MODULATE, row_fields
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -24,29 +24,25 @@ Reviewed(activations, "NewGELUActivation", reviewed="4b260b0d")
 
 def norm(module: Any, hidden_states: Floats) -> Tensor | Declined:
     """In fp16, the stream is fp32 and the weight is not."""
-    weight = module.weight
-    if weight.dtype not in KERNEL_DTYPES or weight.shape != hidden_states.shape[-1:]:
+    x, own = hidden_states, read_written_out(module)
+    if own is None or own.width != x.shape[-1] or own.weight.dtype not in KERNEL_DTYPES:  # type: ignore[union-attr]
         return Declined("its weight is not of a dtype and width that the recipe knows")
-    return scaled(
-        hidden_states, norm=Norm("rms", module.variance_epsilon, weight, None, "before_weight")
-    )
+    return MODULATE(row_fields(x, norm=own, as_eager=True), (None,))[0]
 
 
 def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not may_skip(module.act, activations.NewGELUActivation):
         return Declined("its activation has a hook, or is not T5's GELU")
-    gate, up = linear(module.wi_0, hidden_states), linear(module.wi_1, hidden_states)
+    gate, up = linears(module, wi_0=hidden_states, wi_1=hidden_states)
     if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
         (y,) = GEGLU((gate, up, "gelu_in_steps", False), (None,))
     else:
         y = module.act(gate) * up
     del gate, up
     y = y if is_idle(module.dropout) else module.dropout(y)
-    weight = module.wo.weight
-    return linear(
-        module.wo,
-        y.to(weight.dtype) if isinstance(weight, Tensor) and weight.dtype != torch.int8 else y,
-    )
+    weight = (last := module.wo).weight
+    casts = isinstance(weight, Tensor) and weight.dtype != torch.int8
+    return linear(last, y.to(weight.dtype) if casts else y)
 
 
 def family(stock: ModuleType, prefix: str, more: Sequence[Recipe] = ()) -> Family:
