@@ -93,7 +93,8 @@ def side_by_side(
     with counting() as tally:
         if _holds_compiled_code(target):
             run("warm-up")
-    compiled, holders = tally.graphs > 0, _holders(target, tally.graphs > 0)
+    compiled = tally.graphs > 0
+    holders = _holders(target, compiled)
     with (
         _as_stock(holders),
         torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext(),

@@ -12,6 +12,7 @@ from ditfuse.runtime.experiment import Experiment
 from ditfuse.runtime.launch import Launch, Launches
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+INDEX_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 Shape = Sequence[int]
 Outs = Sequence[Tensor | None]

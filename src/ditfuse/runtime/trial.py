@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from ditfuse.runtime.buffers import aligned_like, twin
-from ditfuse.runtime.call import KERNEL_DTYPES, Call, Plan, Shape, tensors_of, with_tensors
+from ditfuse.runtime.call import (
+    INDEX_DTYPES,
+    KERNEL_DTYPES,
+    Call,
+    Plan,
+    Shape,
+    tensors_of,
+    with_tensors,
+)
 from ditfuse.runtime.evidence import Noise
 from ditfuse.runtime.launch import Launch, Launches, variant
 
@@ -17,7 +25,6 @@ ROUNDS = 6
 """Another order of a sum of squares changes only about one in a million bf16 results."""
 
 _PERIOD = 16  # A kernel is specialised on sizes and strides only by their remainders.
-_INDICES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Trial(NamedTuple):
@@ -133,7 +140,7 @@ def fillings(trial: Trial, elementwise: bool, rounds: int) -> Iterator[None]:
         if tensor.dtype in KERNEL_DTYPES:
             own = [size if step else 1 for size, step in zip(tensor.shape, tensor.stride())]
             tensor.as_strided(own, tensor.stride()).copy_(values(noise, own, tensor is inputs[0]))
-        elif tensor.dtype in _INDICES:
+        elif tensor.dtype in INDEX_DTYPES:
             _memory(tensor).random_(max(choices, 1), generator=noise.generator)
         else:  # As bytes, zeros and ones make a valid value of any other dtype.
             _memory(tensor).view(torch.uint8).random_(2, generator=noise.generator)

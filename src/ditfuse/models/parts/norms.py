@@ -8,7 +8,7 @@ from ditfuse.ops.norm import READERS, Norm
 from ditfuse.ops.row.call import MODULATE, row_fields
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.recipe import Declined, note_called
-from ditfuse.patching.skipping import Reviewed, may_skip
+from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 
 Reviewed(nn, "LayerNorm", reviewed="9c0098cf")
@@ -16,7 +16,7 @@ Reviewed(nn, "RMSNorm", reviewed="70bf1466")
 _read_torch_rms = READERS[nn.RMSNorm.__module__, "RMSNorm"]
 
 
-@torch.compiler.assume_constant_result
+@constant_to_dynamo
 def _mixed_rms_is_by_mean(device: torch.device) -> bool:
     return orders.mixed_rms_is_by_mean(device)
 

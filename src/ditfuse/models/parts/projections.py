@@ -29,13 +29,13 @@ def linears(parent: Any, **inputs: Tensor) -> list[Tensor]:
     for name, x in inputs.items():
         is_child = name in parent._modules and name not in parent.__dict__
         module = parent._modules[name] if is_child else getattr(parent, name)
-        own = module._parameters if may_skip(module, nn.Linear) else ()
+        own = module._parameters if may_skip(module, nn.Linear) else {}
         if "weight" not in own or "bias" not in own:
             results.append(module(x))
-        elif not results and type(module._parameters["weight"]).__name__ == "Float8Tensor":
+        elif not results and type(own["weight"]).__name__ == "Float8Tensor":
             return _sharing_work([getattr(parent, name) for name in inputs], [*inputs.values()])
         else:
-            results.append(F.linear(x, module._parameters["weight"], module._parameters["bias"]))
+            results.append(F.linear(x, own["weight"], own["bias"]))
     return results
 
 

@@ -125,11 +125,11 @@ def convolve(conv: Any, x: Map) -> None:
 
 def convolved(conv: Any, x: Tensor) -> Tensor:
     """`conv(x)` on a plain tensor, for what is usually a `Conv2d`."""
-    own = conv._parameters if may_skip(conv, nn.Conv2d) and conv.padding_mode == "zeros" else ()
+    own = conv._parameters if may_skip(conv, nn.Conv2d) and conv.padding_mode == "zeros" else {}
     if "weight" not in own or "bias" not in own:
         return conv(x)
     options = conv.stride, conv.padding, conv.dilation, conv.groups
-    return F.conv2d(x, conv._parameters["weight"], conv._parameters["bias"], *options)
+    return F.conv2d(x, own["weight"], own["bias"], *options)
 
 
 def silu(x: Map) -> None:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ditfuse.ops import checks
 from ditfuse.ops.norm import Norm, check_parameters, from_fields, normalise
-from ditfuse.runtime.call import KERNEL_DTYPES, Result, with_tensors
+from ditfuse.runtime.call import INDEX_DTYPES, KERNEL_DTYPES, Result, with_tensors
 
 PARAMETERS = ("gate", "scale", "shift")
 _BROADCASTING = ("x", "update", *PARAMETERS, *(f"{name}_table" for name in PARAMETERS))
-_INDEX_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _FP16_MAX = 65504
 
 
@@ -145,7 +144,7 @@ class RowFields(NamedTuple):
         ]
 
     def _check_index(self, index: Tensor) -> None:
-        if index.dtype not in _INDEX_DTYPES:
+        if index.dtype not in INDEX_DTYPES:
             raise TypeError(f"index has dtype {index.dtype}; expected an integer dtype")
         if index.shape != self.x.shape[:-1]:
             raise ValueError(
