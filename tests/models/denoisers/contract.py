@@ -50,7 +50,6 @@ class FamilyContract(NeverWorseContract):
     sample = None
     fuses_whole_model = True  # Whether stock's `fuse_qkv_projections` works.
     left_by_fusing = ()  # The fallbacks that it causes.
-    left_by_casting = ()  # The fallbacks that layerwise casting causes.
     cacheable = True  # Whether stock's FirstBlockCache knows its blocks.
     follows_backend = True  # Whether stock's step takes the attention backend that is set.
     reports_a_processor = True  # Otherwise a subclass of stock's processor stays fused.
@@ -227,7 +226,7 @@ class FamilyContract(NeverWorseContract):
     def test_layerwise_fp8_casting(self, rig, order):
         rig.enable(lambda m: m.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16), order)
         rig.assert_same()
-        assert [r.partition(":")[0] for r in report(rig.twin).reasons] == [*self.left_by_casting]
+        assert report(rig.twin).reasons == {}
 
     def test_fp8_linears(self, rig):
         pytest.importorskip("torchao")
@@ -333,7 +332,8 @@ class FamilyContract(NeverWorseContract):
             rig.twin.compile_repeated_blocks(
                 fullgraph=True, backend="inductor" if rig.device == "cuda" else "eager"
             )
-            assert_same_bits(patch(rig.twin)(**rig.inputs), expected)
+            for _ in range(1 + (rig.device == "cuda")):  # PyTorch computes part of a first step.
+                assert_same_bits(patch(rig.twin)(**rig.inputs), expected)
         assert report(rig.twin).fused >= 5
         assert report(rig.twin).reasons == {}
 

@@ -20,7 +20,6 @@ class TestSDXL(FamilyContract):
     family, sample = basic.FAMILY, SAMPLES["sdxl"]
     cacheable = False
     left_by_fusing = ("Attention: its processor is a FusedAttnProcessor2_0",)
-    left_by_casting = ("Conv2d",)
     first_grid, other_grids = (16, 16), ((24, 16), (16, 32))  # As real pictures, in eights.
 
     def with_heads(self, sample, choose):

@@ -151,3 +151,12 @@ def test_past_two_billion_elements():
     assert_same_bits(y[:, :, -1:], call._replace(x=x[:, :, -1:]).reference())
     (planar,) = on_kernel(lambda: run(ChannelCall(y, activation="silu", out_axes=PLANAR)))
     assert_same_bits(planar[:, -2:], F.silu(y[:, -2:]))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 2, 3), (1, 16, 2, 1, 1), (1, 4, 3, 1)])
+def test_a_tiny_map_is_checked_on_a_larger_one(device, shape, auto_has_kernels):
+    x = maker(device, torch.bfloat16)(*shape)
+    with counting() as tally:
+        (y,) = run(ChannelCall(x, out_axes=axes.channels_last(len(shape))))
+    assert_same_bits(y, x)
+    assert (tally.fused, tally.reasons) == (1, {})

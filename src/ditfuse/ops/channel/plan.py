@@ -12,6 +12,7 @@ from ditfuse.ops.channel.fields import ChannelFields
 from ditfuse.ops.channel.position_norms import ChannelNorm, plan_position_norm
 from ditfuse.ops.reduction import mean_factor
 from ditfuse.runtime.call import Plan, Shape, tensors_of
+from ditfuse.runtime.evidence import ENOUGH
 from ditfuse.runtime.launch import Integer, Launch, Launches, Operand, Pointer, vectored
 from ditfuse.runtime.trial import congruent
 
@@ -118,20 +119,27 @@ def _integers(*values: int) -> tuple[Integer, ...]:
     return tuple(Integer(value, 32) for value in values)
 
 
-def _resizings(call: ChannelFields, elements: int) -> Iterator[list[Shape | None]]:
-    """Fewer rows and columns, and at first fewer samples and frames too."""
-    rank = call.x.dim()
+def _resized_maps(shape: Sequence[int], elements: int) -> Iterator[list[int]]:
+    """A tiny map grows along one axis. Others lose rows and columns, at first frames too."""
+    if (size := math.prod(shape)) < ENOUGH:
+        for axis in (*range(len(shape) - 1, 1, -1), 0):
+            grown = congruent(shape[axis], 2 * shape[axis] * ENOUGH / size)
+            yield [*shape[:axis], grown, *shape[axis + 1 :]]
     for most in (2, math.inf):
-        batch, channels, frames, height, width = geometry.five(call.x.shape, 1)
+        batch, channels, frames, height, width = geometry.five(shape, 1)
         batch, frames = int(min(batch, most)), int(min(frames, most))
         positions = elements / (batch * channels * frames)
         width = min(width, congruent(width, positions / min(height, 16)))
         height = min(height, congruent(height, positions / width))
-        batch = min(len(call.x), max(batch, elements // (channels * frames * height * width)))
-        shape = [batch, channels, *(frames, height, width)[5 - rank :]]
-        shapes = [
+        batch = min(shape[0], max(batch, elements // (channels * frames * height * width)))
+        yield [batch, channels, *(frames, height, width)[5 - len(shape) :]]
+
+
+def _resizings(call: ChannelFields, elements: int) -> Iterator[list[Shape | None]]:
+    for shape in _resized_maps(call.x.shape, elements):
+        shapes: list[Shape | None] = [
             None if t is None else t.shape if t.dim() == 1 else shape for t in tensors_of(call)
         ]
         if call.history is not None:
-            shapes[-1] = [batch, channels, call.history.shape[2], height, width]
-        yield shapes  # type: ignore[misc]
+            shapes[-1] = [*shape[:2], call.history.shape[2], *shape[3:]]
+        yield shapes
