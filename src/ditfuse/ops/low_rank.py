@@ -3,6 +3,7 @@
 The library picks the order of a matrix product by its shape, so each shape is compared first.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -113,8 +114,10 @@ def _launch(call: LowRankCall, out: Tensor) -> Launch:
 
 
 def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]:
-    columns = min(call.x.shape[-1], congruent(call.x.shape[-1], elements**0.5))
-    rows, ranks = max(elements // columns, FEWEST_ROWS), sum(call.ranks)
+    """It never grows: for many more rows, the library may take a kernel of another order."""
+    *outer, width = call.x.shape
+    columns = min(width, congruent(width, elements**0.5))
+    rows, ranks = min(max(elements // columns, FEWEST_ROWS), math.prod(outer)), sum(call.ranks)
     ones = [1] * (call.x.dim() - 2)
     yield [(*ones, rows, columns), (*ones, rows, ranks), (columns, ranks)]
 

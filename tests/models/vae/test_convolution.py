@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ditfuse.models.vae import layers
-from ditfuse.models.vae.convolution import Convolution, keeps_its_bits
+from ditfuse.models.vae.convolution import ALIGNMENT, Convolution, keeps_its_bits
 from ditfuse.models.vae.maps import Map
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
@@ -21,6 +21,7 @@ from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from tests.models.vae.contract import Pair, run
 from tests.support.bits import assert_same_bits
 from tests.support.libraries import DIFFERENCES, USUAL
+from tests.support.tensors import laid_out
 
 pytestmark = pytest.mark.usefixtures("no_verdicts")
 
@@ -121,6 +122,25 @@ def test_a_misaligned_input_is_left_as_it_lies(library):
     convolved(x, convolution)
     convolved(torch.cat([x.new_zeros(8), x.flatten()])[8:].view(x.shape), convolution)
     assert library.fed[-1] == "planar"
+
+
+@pytest.mark.parametrize("name", ["qwen-image", "wan", "hunyuan-video", "minimax-h3"])
+def test_a_misaligned_input_is_aligned_where_stock_pads_it_by_nothing(name, device, monkeypatch):
+    pair, seen = Pair(AUTOENCODERS[name].small(), device, torch.float32), []
+    z = laid_out(pair.inputs["decode"], "offset")
+
+    def first_alignment(x, *rest):
+        seen.append(x.data_ptr() % ALIGNMENT)
+        raise InterruptedError
+
+    with monkeypatch.context() as watching:
+        watching.setattr(F, "conv3d", first_alignment)
+        for vae in (pair.stock, pair.twin):
+            with pytest.raises(InterruptedError):
+                run(vae, "decode", z)
+    assert z.data_ptr() % ALIGNMENT and seen[0] == seen[1]
+    if device == "cuda":
+        assert_same_bits(*(run(vae, "decode", z) for vae in (pair.twin, pair.stock)))
 
 
 @pytest.mark.gpu

@@ -106,7 +106,10 @@ class Map:
         if any(time):
             space = (self._stages.get("padding") or (0,) * 4)[:4]
             self._stages.update(padding=(*space, *time), time_mode=mode, history=history)
-        self._last_stage = PAD if any(padding) else self._last_stage
+        if any(padding):
+            self._last_stage = PAD
+        elif not (self._stages or self._sum.pending or self.is_aligned(ALIGNMENT)):
+            self._start(_Sum(self._sum.data.clone(), owned=True))  # Stock's copy is aligned.
 
     def branch(self) -> "Map":
         """A second map of the same values."""
