@@ -1,8 +1,8 @@
 """The experiment that lets a convolution be fed channels-last."""
 
+import contextlib
 import copy
 import dataclasses
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,6 +21,7 @@ from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from tests.models.vae.contract import Pair, run
 from tests.support.bits import assert_same_bits
 from tests.support.libraries import DIFFERENCES, USUAL
+from tests.support.memory import memory_cap
 from tests.support.tensors import laid_out
 
 pytestmark = pytest.mark.usefixtures("no_verdicts")
@@ -183,19 +184,16 @@ def test_cudnns_benchmark_in_one_new_thread_after_another():
 def test_a_first_call_under_a_cap_at_which_stock_has_its_usual_bits(element):
     pair = Pair(dataclasses.replace(AUTOENCODERS["kl"], latent_shape=(16, 64, 64)), "cuda", element)
     z, device = pair.inputs["decode"], torch.device("cuda", torch.cuda.current_device())
-    usual, total = run(pair.stock, "decode", z), torch.cuda.mem_get_info()[1]
+    usual = run(pair.stock, "decode", z)
     run(pair.twin, "decode", z)  # It compiles the kernels.
 
     def capped(vae, room):
         """Whether it has the usual bits, and stock has them afterwards. Each thread starts anew."""
-        gc.collect(), torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)
         try:
-            y = run(vae, "decode", z)
+            with memory_cap(room):
+                y = run(vae, "decode", z)
         except RuntimeError:
             return False
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
         later = (run(model, "decode", z) for model in (vae, pair.stock))
         return all(same_bits(own, usual) for own in (y, *later))
 
@@ -206,3 +204,24 @@ def test_a_first_call_under_a_cap_at_which_stock_has_its_usual_bits(element):
             tight.append(in_a_new_thread(lambda room=room: capped(pair.twin, room)))
     assert tight == [True] * 3 and report(pair.twin).fused > 0
     assert memory.shortages(device) > shortages  # The lowest caps were too low for stock.
+
+
+@pytest.mark.gpu
+def test_a_passing_shortage_that_changes_stocks_algorithm_for_good():
+    """Another process can cause one. MiniMax-H3's fp32 encoder needs large workspaces."""
+    sample = AUTOENCODERS["minimax-h3"]
+    shallow = sample.config | {"decoder_num_layers": 1}
+    pair = Pair(dataclasses.replace(sample, config=shallow, pixel_shape=(3, 17, 128, 128)), "cuda")
+    x = pair.inputs["encode"]
+
+    def changes_stock(room):
+        pair.assert_same("encode")
+        usual = run(pair.stock, "encode", x)
+        with contextlib.suppress(RuntimeError), memory_cap(room):
+            run(pair.stock, "encode", x)
+        pair.assert_same("encode")
+        return not same_bits(run(pair.stock, "encode", x), usual)
+
+    largest = 128 * x[0, 0].numel() * 4
+    rooms = (largest * halves // 2 for halves in range(14, 5, -1))
+    assert any(in_a_new_thread(lambda room=room: changes_stock(room)) for room in rooms)
