@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ditfuse.models.parts import norms
 from ditfuse.models.vae import layers
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
@@ -69,6 +70,7 @@ def accepted_part(kind, chance, device):
 @pytest.mark.parametrize("seed", range(CASES))
 def test_patched_has_stocks_bits_and_strides(device, seed, monkeypatch):
     monkeypatch.setattr(layers, "LARGE", random.Random(-seed).choice([0, 2**12, layers.LARGE]))
+    monkeypatch.setattr(norms, "SMALL", random.Random(~seed).choice([0, norms.SMALL]))
     chance = random.Random(seed)
     torch.manual_seed(seed)
     part, stock, calls = accepted_part(KINDS[seed % len(KINDS)], chance, device)

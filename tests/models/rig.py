@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ditfuse.models.parts import norms
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime import backlog
@@ -32,8 +33,9 @@ def on_kernels(gradients=False):
     """A GPU takes them as a user's does, after the self-check. The interpreter has to be asked."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend("auto" if torch.cuda.is_available() else "triton"))
-        # Otherwise PyTorch would compute most of a small model's first step.
+        # Otherwise PyTorch would compute most of a small model's first step, and its plain norms.
         stack.enter_context(mock.patch.object(backlog, "PATIENCE", 0))
+        stack.enter_context(mock.patch.object(norms, "SMALL", 0))
         if not gradients:  # The model of CUDA's arithmetic has none.
             stack.enter_context(torch.no_grad()), stack.enter_context(as_on_gpu())
         yield

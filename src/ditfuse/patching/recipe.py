@@ -13,7 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ditfuse.patching import forwards, steps
 from ditfuse.patching.arguments import Signature, first_parameter
 from ditfuse.patching.forwards import MARK, Method
-from ditfuse.patching.skipping import Reviewed, constant_to_dynamo
+from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, has_torch_hooks
 from ditfuse.patching.steps import Arguments, Keywords
 from ditfuse.runtime.step import current_step, note_fallback
 
@@ -72,9 +72,18 @@ class Recipe(Reviewed):
         self.fused, self.signature = fused, Signature(fused)
         self.first_keyword = first_parameter(getattr(self.owner, self.method, None))
         """Stock's name for the first argument. One recipe may serve classes that differ in it."""
-        keys = [*filter(None, map(vars(self.source).get, self.processors))] or [None]
+        self._processor_classes = [*filter(None, map(vars(self.source).get, self.processors))]
+        keys = self._processor_classes or [None]
         _RECIPES.setdefault((self.owner, self.method), {}).update(dict.fromkeys(keys, self))
         return self
+
+    def may_replace(self, module: nn.Module) -> bool:
+        """Whether another recipe may call `fused` in the module's place, which saves host time."""
+        if type(module) is not self.stock_class or "forward" in module.__dict__:
+            return False
+        if has_torch_hooks(module) or module._compiled_call_impl or self.differs(module):
+            return False
+        return not self.processors or type(module.processor) in self._processor_classes
 
     def intercept(self) -> None:
         if self.stock_class is not None:

@@ -80,7 +80,8 @@ def run(
         with within(memo={}), compiling_side_by_side() if whole else contextlib.nullcontext():
             return method(module, *args, **kwargs)
 
-    tally, options = Tally(), {"exact": patch.exact, "operators": settings.operators()}
+    tally, replayable = Tally(), graphs is not None or outer.replayable
+    options = {"exact": patch.exact, "operators": settings.operators(), "replayable": replayable}
     try:
         with within(tally=tally, fusing=not reason, frozen=frozen, **options):
             if reason:

@@ -32,6 +32,8 @@ class Step(NamedTuple):
     """Whether recipes run. It is None outside of a patched model's call."""
     frozen: bool = False
     """It is known that no gradient can start, although they are enabled."""
+    replayable: bool = False
+    """It may become a CUDA graph, whose launches cost the host nothing."""
     operators: Hashable = None
     """`settings.operators()`, which such a call reads once."""
     memo: dict[Any, Any] | None = None

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from ditfuse.models.denoisers import basic
+from ditfuse.models.parts import norms
 from ditfuse.models.vae import layers
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
-from ditfuse.runtime.step import counting
+from ditfuse.runtime.step import Step, counting
 from ditfuse.samples.denoisers import SAMPLES
 from tests.models.denoisers.contract import FamilyContract
 from tests.models.rig import on_kernels
@@ -39,7 +40,7 @@ class TestSDXL(FamilyContract):
         attributes = [dict(vars(module)) for module in rig.twin.modules()]
         report(rig.twin)
         assert [dict(vars(module)) for module in rig.twin.modules()] == attributes
-        assert counted() == first + 5
+        assert counted() == first + 4
 
     @pytest.mark.essential
     def test_large_maps_put_off_their_glue(self, rig, monkeypatch):
@@ -48,6 +49,25 @@ class TestSDXL(FamilyContract):
         monkeypatch.setattr(layers, "LARGE", 0)
         rig.assert_all_fused()
         assert report(rig.twin).fused > usual
+
+    @pytest.mark.essential
+    @pytest.mark.parametrize("part", [None, 0, 1, 2])
+    def test_small_streams_leave_plain_norms_to_pytorch(self, rig, part, monkeypatch):
+        def halve_every_third(model):
+            for module in [] if part is None else list(model.modules())[part::3]:
+                module.register_forward_hook(lambda _, x, y: y / 2 if torch.is_tensor(y) else y)
+
+        def ops(model):
+            with torch.no_grad(), backend("torch"), counting() as counts:
+                assert_same_bits(model(**rig.inputs), rig.stock(**rig.inputs))
+            return sum(n for reason, n in counts.reasons.items() if "'torch'" in reason)
+
+        rig.enable(halve_every_third, "after")
+        usual = ops(rig.twin)
+        monkeypatch.setattr(norms, "current_step", lambda: Step("auto"))
+        assert 0 < ops(rig.twin) < usual
+        monkeypatch.setattr(norms, "current_step", lambda: Step("auto", replayable=True))
+        assert ops(rig.twin) == usual
 
     @pytest.mark.essential
     def test_stocks_own_keywords_are_fused(self, rig):

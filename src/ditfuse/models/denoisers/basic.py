@@ -1,21 +1,25 @@
 """diffusers' `BasicTransformerBlock` and the resnets around it: SDXL, PixArt, DiT and others."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models import attention as stock
-from diffusers.models import attention_processor
+from diffusers.models import attention_processor, embeddings
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import project_out
 from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
+from ditfuse.models.parts.norms import kernel_pays, layer_normed
 from ditfuse.models.parts.projections import linears
 from ditfuse.models.vae import kl
 from ditfuse.patching.arguments import Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.runtime.memo import reused
 
 _NORM_TYPES = ("layer_norm", "ada_norm_zero", "ada_norm_single")
 
@@ -25,6 +29,14 @@ def _like(x: Tensor, branch: Tensor) -> Tensor:
     if branch.is_contiguous() and branch.shape == x.shape:
         return x.contiguous()
     return torch.empty_like(branch + x, dtype=x.dtype).copy_(x)
+
+
+def _attended(attn: Any, x: Tensor, text: Any, mask: Any, options: dict[str, Any]) -> Tensor:
+    are_tokens = x.ndim == 3 and (text is None or (type(text) is Tensor and text.ndim == 3))
+    direct = are_tokens and not options and attention.may_replace(attn)
+    if direct and type(y := attention.fused(attn, x, text, mask)) is not Declined:
+        return y
+    return attn(x, encoder_hidden_states=text, attention_mask=mask, **options)
 
 
 @Recipe(stock, "BasicTransformerBlock", reviewed="caef3dcf")
@@ -51,6 +63,15 @@ def block(
         or options.keys() & {"gligen", "scale"}
     ):
         return Declined("it is a variant that SDXL, PixArt and DiT do not use")
+    context, cross = text if block.only_cross_attention else None, block.attn2
+    if kind == "layer_norm" and not kernel_pays(x):
+        y = layer_normed(block.norm1, x)
+        x = _attended(block.attn1, y, context, attention_mask, options) + x
+        if cross is not None:
+            y = layer_normed(block.norm2, x)
+            x = _attended(cross, y, text, encoder_attention_mask, options) + x
+        return shared.chunked(block, block.ff)(layer_normed(block.norm3, x)) + x
+
     gate = ff_shift = ff_scale = ff_gate = None
     if kind == "layer_norm":
         y = modulated(block.norm1, x)
@@ -62,19 +83,25 @@ def block(
         shift, scale, gate, ff_shift, ff_scale, ff_gate = packed.chunk(6, 1)
         y = modulated(block.norm1, x, scale, shift)
 
-    context = text if block.only_cross_attention else None
-    y = block.attn1(y, encoder_hidden_states=context, attention_mask=attention_mask, **options)
-    if block.attn2 is not None:
+    y = _attended(block.attn1, y, context, attention_mask, options)
+    if cross is not None:
         if kind == "ada_norm_single":
             x = y = gated(_like(x, y), y, gate)
         else:
             x, y = residual_modulated(_like(x, y), y, gate, block.norm2)
-        mask, gate = encoder_attention_mask, None
-        y = block.attn2(y, encoder_hidden_states=text, attention_mask=mask, **options)
+        y, gate = _attended(cross, y, text, encoder_attention_mask, options), None
     norm = block.norm2 if kind == "ada_norm_single" else block.norm3
     x, y = residual_modulated(_like(x, y), y, gate, norm, ff_scale, ff_shift)
     y = shared.chunked(block, block.ff)(y)
-    return gated(_like(x, y), y, ff_gate)
+    return y + x if ff_gate is None else gated(_like(x, y), y, ff_gate)
+
+
+def _by_head(y: Tensor, batch: int, heads: int, size: int) -> Tensor:
+    """One view takes the host half as long as stock's two."""
+    shape, width = y.shape, heads * size
+    if is_dynamo_compiling() or shape[::2] != (batch, width) or not y.is_contiguous():
+        return y.view(batch, -1, heads, size).transpose(1, 2)
+    return y.as_strided((batch, heads, shape[1], size), (shape[1] * width, size, width, 1))
 
 
 @Recipe(attention_processor, "Attention", processors=["AttnProcessor2_0"], reviewed="20410102")
@@ -96,14 +123,30 @@ def attention(
         mask = mask.view(batch, attn.heads, -1, mask.shape[-1])
     projections = linears(attn, to_q=x, to_k=context, to_v=context)
     size = projections[1].shape[-1] // attn.heads
-    q, k, v = [y.view(batch, -1, attn.heads, size).transpose(1, 2) for y in projections]
+    q, k, v = [_by_head(y, batch, attn.heads, size) for y in projections]
     y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
-    y = project_out(attn, y.reshape(batch, -1, attn.heads * size).to(q.dtype))
+    y = project_out(attn, y.reshape(batch, -1, attn.heads * size))
     return y if y.is_contiguous() else y / 1.0
+
+
+def _frequencies(half: int, shift: float, device: torch.device) -> Tensor:
+    exponent = -math.log(10000) * torch.arange(half, dtype=torch.float32, device=device)
+    return torch.exp(exponent / (half - shift))
+
+
+@Recipe(embeddings, "Timesteps", restates=["get_timestep_embedding"], reviewed="b765bfa1")
+def sinusoids(module: Any, timesteps: Tensor) -> Tensor | Declined:
+    """Each block of a DiT has its own, with the same frequencies."""
+    half, odd = divmod(module.num_channels, 2)
+    if odd or module.scale != 1 or timesteps.ndim != 1:
+        return Declined("")
+    frequencies = reused(_frequencies, (), half, module.downscale_freq_shift, timesteps.device)
+    angles = torch.outer(timesteps.float(), frequencies)
+    return torch.cat([angles.sin(), angles.cos()][:: -1 if module.flip_sin_to_cos else 1], -1)
 
 
 FAMILY = Family(
     blocks=[block],
     beside=[kl.resnet_block, kl.upsample, kl.downsample],
-    parts=[attention, shared.ada_norm_zero, *shared.ANY_MLP],
+    parts=[attention, sinusoids, shared.ada_norm_zero, *shared.ANY_MLP],
 )

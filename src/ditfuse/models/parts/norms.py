@@ -1,7 +1,10 @@
 """Takes a norm module's work into a kernel, if that does all that its call would do."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ditfuse.ops import orders
 from ditfuse.ops.norm import READERS, Norm
@@ -10,10 +13,30 @@ from ditfuse.patching.arguments import Floats
 from ditfuse.patching.recipe import Declined, note_called
 from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
+from ditfuse.runtime.step import current_step
+
+SMALL = 2**21
+"""Below so many elements, a pass takes a GPU a few µs, and one of our launches the host 20 more."""
 
 Reviewed(nn, "LayerNorm", reviewed="9c0098cf")
 Reviewed(nn, "RMSNorm", reviewed="70bf1466")
 _read_torch_rms = READERS[nn.RMSNorm.__module__, "RMSNorm"]
+
+
+def kernel_pays(x: Tensor) -> bool:
+    """Whether a kernel that saves only one pass over x is worth what it costs the host."""
+    if is_dynamo_compiling() or x.numel() >= SMALL:
+        return True
+    step = current_step()
+    return step.replayable or step.backend != "auto"
+
+
+def layer_normed(module: Any, x: Tensor) -> Tensor:
+    """`module(x)` by PyTorch, for what is usually a `LayerNorm`."""
+    own = module._parameters if may_skip(module, nn.LayerNorm) else {}
+    if "weight" not in own or "bias" not in own:
+        return module(x)
+    return torch.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
 
 
 @constant_to_dynamo

@@ -102,7 +102,9 @@ def _projected_geglu(module: Any, x: Tensor) -> Tensor:
 def chunked(block: Any, mlp: nn.Module) -> Callable[[Tensor], Tensor]:
     """The MLP, in as many pieces as the block has been told to use."""
     if block._chunk_size is None:
-        return mlp
+        return (
+            functools.partial(_feed_forward.fused, mlp) if _feed_forward.may_replace(mlp) else mlp
+        )
     sizes = {"chunk_dim": block._chunk_dim, "chunk_size": block._chunk_size}
     return functools.partial(attention._chunked_feed_forward, mlp, **sizes)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_hunyuan_video as stock
 from torch import Tensor
 
+from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.layers import layer, pad, through, through_each
 from ditfuse.models.vae.maps import UPSAMPLE, Map
 from ditfuse.patching.family import Family
@@ -60,4 +61,7 @@ def upsample(module: Any, x: Map) -> Declined | None:
     return None
 
 
-FAMILY = Family([encoder, decoder], [resnet_block, causal_convolution, upsample])
+FAMILY = Family(
+    [encoder, decoder],
+    [resnet_block, causal_convolution, upsample, *blends(stock, "AutoencoderKLHunyuanVideo", 5)],
+)

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models import downsampling, resnet, upsampling
+from diffusers.models.autoencoders import autoencoder_kl, autoencoder_kl_flux2
 from diffusers.models.autoencoders import vae as stock
 from torch import Tensor, nn
 
 from ditfuse.models.parts.mlp import is_idle
+from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.projections import linear
+from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.layers import (
     UNKNOWN_PARAMETERS,
     convolved,
@@ -69,18 +72,19 @@ def _time_embedding(block: Any, temb: Tensor) -> Tensor:
 
 def _activated(norm: Any, activation: Any, x: Tensor) -> Tensor:
     """`activation(norm(x))`."""
-    if not may_skip(norm, nn.GroupNorm):
-        note_called(norm)
-    elif not may_skip(activation, nn.SiLU):
-        note_called(activation)
-    else:
-        weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
-        is_map = x.ndim == 4 and x.shape[1] == norm.num_channels and x.shape[2] * x.shape[3] > 1
-        alike = weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype
-        if is_map and alike and x.dtype in KERNEL_DTYPES:
-            return group_norm(x, norm.num_groups, weight, bias, norm.eps, activation="silu")
+    for module, cls in ((norm, nn.GroupNorm), (activation, nn.SiLU)):
+        if not may_skip(module, cls):
+            note_called(module)
+            return activation(norm(x))
+    weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
+    is_map = x.ndim == 4 and x.shape[1] == norm.num_channels and x.shape[2] * x.shape[3] > 1
+    alike = weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype
+    if not (is_map and alike and x.dtype in KERNEL_DTYPES):
         note(f"GroupNorm: {UNKNOWN_PARAMETERS.reason}")
-    return activation(norm(x))
+        return activation(norm(x))
+    if kernel_pays(x):
+        return group_norm(x, norm.num_groups, weight, bias, norm.eps, activation="silu")
+    return F.silu(torch.group_norm(x, norm.num_groups, weight, bias, norm.eps), inplace=True)
 
 
 def _small_resnet_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | Declined:
@@ -148,4 +152,8 @@ def downsample(module: Any, x: Map) -> Declined | None:
     return None
 
 
-FAMILY = Family([encoder, decoder], [resnet_block, upsample, downsample])
+_BLENDS = (
+    *blends(autoencoder_kl, "AutoencoderKL", 4),
+    *blends(autoencoder_kl_flux2, "AutoencoderKLFlux2", 4),
+)
+FAMILY = Family([encoder, decoder], [resnet_block, upsample, downsample, *_BLENDS])

@@ -6,6 +6,7 @@ import torch
 from diffusers.models.autoencoders import autoencoder_kl_ltx2 as stock
 from torch import Tensor
 
+from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.blocks import position_norm
 from ditfuse.models.vae.layers import can_pad, layer, through, through_each
 from ditfuse.models.vae.maps import Map
@@ -66,4 +67,6 @@ def resnet_block(
     return None
 
 
-FAMILY = Family([resnet_block, causal_convolution, norm])
+FAMILY = Family(
+    [resnet_block, causal_convolution, norm], blends(stock, "AutoencoderKLLTX2Video", 5)
+)

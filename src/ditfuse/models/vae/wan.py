@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse.models.vae import causal
+from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.blocks import position_norm
 from ditfuse.models.vae.causal import SILENCE, Cache, LastChunk, cached
 from ditfuse.models.vae.layers import UNKNOWN_PARAMETERS, Restatement, layer, through, through_each
@@ -284,5 +285,6 @@ def family(stock: ModuleType, prefix: str, *, unpatchify: str = "") -> Family:
         layer(
             stock, f"{prefix}Upsample", restates=["torch.nn:Upsample.forward"], reviewed="477ac799"
         )(upsample),
+        *blends(stock, model, 5),
     ]
     return Family(blocks, parts)
