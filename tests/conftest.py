@@ -100,6 +100,7 @@ def auto_has_kernels(monkeypatch):
         choice, "obstacle", lambda device, mode: obstacle(device, mode.replace("auto", "triton"))
     )
     monkeypatch.setattr(backlog, "_met", set())
+    monkeypatch.setattr("ditfuse.models.parts.norms.SMALL", 0)
     _forget_verdicts(monkeypatch)
     if not HAS_GPU:
         monkeypatch.setattr("ditfuse.ops.reduction._PROBE_ROWS", 32)

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from benchmarks.support.presentation import chart, tables
+from benchmarks.support.presentation import budget_chart, chart, tables
 
 
 def filled(text: str, sections: dict[str, str]) -> str:
@@ -32,6 +32,7 @@ _GROUPS = {
     "benchmarks": ("step", "op", "idle"),
     "benchmarks-pipelines": ("part", "scale", "map op", "replay", "backend"),
     "benchmarks-weights": ("weights", "format"),
+    "benchmarks-offloading": ("budget", "whole"),
 }
 
 
@@ -54,6 +55,7 @@ def publish(source: Path, repository: Path, newest: bool) -> None:
             text = json.dumps(results | {"cases": cases}, indent=1, ensure_ascii=False)
             (docs / f"{stem}{'-newest' * newest}.json").write_text(text + "\n")
         if cases and not newest:
-            chart(results | {"cases": cases}, docs / f"{stem}.svg")
+            draw = budget_chart if "budget" in kinds else chart
+            draw(results | {"cases": cases}, docs / f"{stem}.svg")
     for page in PAGES:
         (docs / page).write_text(page_text(docs / page))

@@ -38,7 +38,7 @@ def stepping(sample: Sample) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     return functools.partial(sample.model, torch.bfloat16, "cuda"), step
 
 
-def _comparable(output: Any) -> list[Tensor]:
+def comparable(output: Any) -> list[Tensor]:
     return [
         leaf
         if isinstance(leaf, Tensor)
@@ -81,8 +81,8 @@ class PartCase:
 
     def measure(self, models: dict[str, Any]) -> dict[str, Any]:
         calls = self.calls(models)
-        outputs = {name: _comparable(call()) for name, call in calls.items()}
-        outputs["ditfuse"] += _comparable(calls["ditfuse"]())  # The first was partly PyTorch's.
+        outputs = {name: comparable(call()) for name, call in calls.items()}
+        outputs["ditfuse"] += comparable(calls["ditfuse"]())  # The first was partly PyTorch's.
         due = outputs["stock"]
         same = {name: all(map(same_bits, output, due * 2)) for name, output in outputs.items()}
         return {

@@ -231,6 +231,29 @@ def _backend_table(cases: dict[str, Any]) -> str:
     return _table([*header, "compile's first step, s", "Ours, s", "Fallbacks"], rows)
 
 
+def _budget_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        resident, groups = case["resident_ms"], min(own["ms"] for own in case["groups"].values())
+        for gib, ours in case["budgets"].items():
+            link = 1e3 * ours["uploaded_bytes"] / case["link_bytes_a_second"]
+            times = f"{resident:.1f}", f"{link:.1f}", f"{groups:.1f}", _timed(ours, "ms")
+            ratios = f"{groups / ours['ms']:.2f} ×", f"{ours['ms'] / max(resident, link):.2f}"
+            rows.append([name, gib, f"{ours['reserved_bytes'] / 2**30:.2f}", *times, *ratios])
+    header = ["Work", "Budget, GiB", "Reserved, GiB", "Resident", "Link", "Group offload"]
+    return _table([*header, "`offload`", "Speed-up", "÷ the larger bound"], rows)
+
+
+def _whole_table(cases: dict[str, Any]) -> str:
+    sizes = ("allocated_bytes", "reserved_bytes", "host_bytes")
+    rows = [
+        [label, _timed(own, "ms"), *(f"{own[key] / 2**30:.2f}" for key in sizes)]
+        for case in cases.values()
+        for label, own in case["contenders"].items()
+    ]
+    return _table(["klein picture", "ms", "Allocated, GiB", "Reserved, GiB", "Host, GiB"], rows)
+
+
 def tables(results: Results) -> dict[str, str]:
     """Markdown by section name."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
@@ -244,6 +267,7 @@ def tables(results: Results) -> dict[str, str]:
         found |= _part_tables(parts)
     simple = {"idle": _idle_table, "weights": _weights_table, "format": _formats_table}
     simple |= {"scale": _scale_table, "replay": _replay_table, "backend": _backend_table}
+    simple |= {"budget": _budget_table, "whole": _whole_table}
     for kind, table in simple.items():
         if cases := _cases(results, kind):
             found[kind] = table(cases)
@@ -252,7 +276,6 @@ def tables(results: Results) -> dict[str, str]:
 
 def chart(results: Results, path: Path) -> None:
     """Speed relative to stock for steps or parts, or without any, each op's share of the copy's."""
-    import matplotlib as mpl
     from matplotlib.figure import Figure
 
     of_steps = bool(_cases(results, "step"))
@@ -291,5 +314,33 @@ def chart(results: Results, path: Path) -> None:
     figure.supxlabel(f"{label} ({results['device']}, random weights)", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    _save(figure, path)
+
+
+def budget_chart(results: Results, path: Path) -> None:
+    """Time against budget, for each case that has several."""
+    from matplotlib.figure import Figure
+
+    cases = {name: c for name, c in _cases(results, "budget").items() if len(c["budgets"]) > 1}
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    for axes, (name, case) in zip(figure.subplots(1, len(cases), squeeze=False)[0], cases.items()):
+        points = sorted((float(gib), own["ms"]) for gib, own in case["budgets"].items())
+        groups = min(own["ms"] for own in case["groups"].values())
+        axes.axhline(groups, color=_STEP_CONTENDERS["stock"], label="group offload")
+        axes.plot(*zip(*points), "o-", color=_STEP_CONTENDERS["ditfuse"], label="ditfuse.offload")
+        axes.axhline(case["resident_ms"], color="black", linestyle=":", label="resident, patched")
+        axes.set(xlabel="Budget, GiB", ylabel="ms", ylim=(0, None))
+        axes.set_title(name, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+    )
+    figure.supxlabel(f"{results['device']}, random weights", fontsize=10)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
+    import matplotlib as mpl
+
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ditfuse"}):
         figure.savefig(path, metadata={"Date": None})

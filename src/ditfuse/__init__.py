@@ -9,7 +9,7 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
 from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
-from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.patcher import offload, patch, unpatch
 from ditfuse.patching.reporting import Report, report
 from ditfuse.patching.verification import verify
 from ditfuse.runtime.choice import backend
@@ -35,6 +35,7 @@ __all__ = [
     "heads_to_tokens",
     "layer_norm",
     "modulate",
+    "offload",
     "patch",
     "qk_norm_rope",
     "report",

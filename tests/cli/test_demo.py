@@ -89,7 +89,7 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
 )
 def test_a_stock_run_that_fails_gets_one_line(tmp_path, monkeypatch, capsys, error, message):
     pipeline = tiny_pipeline()
-    monkeypatch.setattr(picture, "load", lambda source: pipeline)
+    monkeypatch.setattr(picture, "load", lambda source, device: pipeline)
     monkeypatch.setattr(pipeline, "check_inputs", Mock(side_effect=error))
     assert main(["demo", "--model", "tiny", "--prompt", "x", "--output", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -97,7 +97,7 @@ def test_a_stock_run_that_fails_gets_one_line(tmp_path, monkeypatch, capsys, err
 
 
 def test_an_error_in_the_patched_run_is_not_blamed_on_the_user(tmp_path, monkeypatch):
-    monkeypatch.setattr(picture, "load", lambda source: tiny_pipeline())
+    monkeypatch.setattr(picture, "load", lambda source, device: tiny_pipeline())
     monkeypatch.setattr(flux2, "gated", Mock(side_effect=ValueError("ours")))
     options = ["--prompt", "x", "--steps", "1", "--size", "16", "--output", str(tmp_path)]
     with pytest.raises(ValueError, match="ours"):
@@ -127,3 +127,22 @@ def test_other_libraries_load_in_silence():
     code = "from ditfuse.cli import libraries; libraries.load(); import diffusers.models.attention"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_a_bad_memory_or_no_gpu_gets_one_line(monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        main(["demo", "--memory", "8"])
+    assert "'8' is not a size like 8GiB" in capsys.readouterr().err
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["demo", "--memory", "8GiB"]) == 2
+    assert capsys.readouterr().err == "ditfuse: --memory needs a GPU\n"
+
+
+@pytest.mark.gpu
+def test_the_picture_within_a_budget(monkeypatch, capsys):
+    monkeypatch.setattr(picture, "with_random_weights", lambda device: tiny_pipeline())
+    assert main(["demo", "--memory", "1GiB"]) == 0
+    printed = capsys.readouterr().out
+    assert "picture's bytes identical: yes" in printed and "Offloaded within 1.00 GiB" in printed
+    assert main(["demo", "--memory", "1MiB"]) == 2
+    assert "needs" in capsys.readouterr().err

@@ -4,12 +4,15 @@ import contextlib
 import importlib.util
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from ditfuse.patching.patcher import offload, unpatch
+from ditfuse.patching.reporting import report
+from ditfuse.patching.search import parts_of
 from ditfuse.patching.verification import now, side_by_side
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.evidence import same_bits
@@ -29,6 +32,8 @@ class Run:
     """For each thing that was timed."""
     results: dict[str, Tensor]
     """For each thing that must be identical."""
+    peak: int = 0
+    """The most bytes that were allocated on the GPU."""
 
 
 def require_extra() -> None:
@@ -43,36 +48,66 @@ def device_name() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def compare(target: object, work: Callable[[str], Run]) -> bool:
-    """Does the work as `verify` does a call, and prints how stock and patched compare."""
-    runs, peaks, on_gpu = {}, {}, torch.cuda.is_available()
+def _measured(work: Callable[[str], Run], label: str) -> Run:
+    if not torch.cuda.is_available():
+        return work(label)
+    torch.cuda.reset_peak_memory_stats()
+    return replace(work(label), peak=torch.cuda.max_memory_allocated())
 
-    def call(label: str) -> dict[str, Tensor]:
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        runs[label] = work(label)
-        peaks[label] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0
-        return runs[label].results
 
-    # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
-    with contextlib.nullcontext() if on_gpu else backend("torch"):
-        found = side_by_side(target, call, [])
-    stock, patched = runs["stock"], runs["patched"]
-
+def _print_table(stock: Run, patched: Run) -> bool:
+    """Says whether all results are identical."""
     print(f"{'':18}{'stock':>10}{'patched':>10}{'speed-up':>11}")
     for name, before in stock.seconds.items():
         after = patched.seconds[name]
         print(f"{'ms ' + name:18}{before * 1e3:10.1f}{after * 1e3:10.1f}{before / after:9.2f} ×")
-    memory = f"{peaks['stock']:10.2f}{peaks['patched']:10.2f}"
-    print(f"{'GiB peak memory':18}{memory if on_gpu else '  not measured on a CPU'}")
-    for name, due in stock.results.items():
-        print(f"{name} identical: {'yes' if same_bits(due, patched.results[name]) else 'NO'}")
+    memory = f"{stock.peak / 2**30:10.2f}{patched.peak / 2**30:10.2f}"
+    print(f"{'GiB peak memory':18}{memory if stock.peak else '  not measured on a CPU'}")
+    same = {name: same_bits(due, patched.results[name]) for name, due in stock.results.items()}
+    for name, is_same in same.items():
+        print(f"{name} identical: {'yes' if is_same else 'NO'}")
+    return all(same.values())
+
+
+def compare(target: object, work: Callable[[str], Run]) -> bool:
+    """Does the work as `verify` does a call, and prints how stock and patched compare."""
+    runs = {}
+
+    def call(label: str) -> dict[str, Tensor]:
+        runs[label] = _measured(work, label)
+        return runs[label].results
+
+    # Without kernels, "auto" would run stock's own code, and the comparison would show nothing.
+    with contextlib.nullcontext() if torch.cuda.is_available() else backend("torch"):
+        found = side_by_side(target, call, [])
+    _print_table(runs["stock"], runs["patched"])
     if not found.identical:
         print(found.blame())
     print(found.report)
     if not found.report.fused:
         print("The PyTorch path ran, not the kernels, so there is no speed-up to see.")
     return found.identical
+
+
+def compare_offloaded(memory: str, pipeline: object, work: Callable[[str], Run]) -> bool:
+    """Ours comes first, because diffusers' group offload cannot be taken off again."""
+    from diffusers.hooks import apply_group_offloading
+
+    try:
+        offload(pipeline, memory=memory)
+    except (TypeError, ValueError) as error:
+        raise DemoError(str(error)) from None
+    patched = [_measured(work, label) for label in ("warm-up", "warm-up", "patched")][-1]
+    counts = report(pipeline)
+    print("Stock is diffusers' group offload, by leaf and on a stream.")
+    for part in parts_of(unpatch(pipeline)).values():
+        apply_group_offloading(
+            part, device_name(), offload_type="leaf_level", use_stream=True, record_stream=True
+        )
+    stock = [_measured(work, label) for label in ("warm-up", "stock")][-1]
+    identical = _print_table(stock, patched)
+    print(counts)
+    return identical
 
 
 def denoise(sample: Sample, model: torch.nn.Module, inputs: Config, steps: int) -> Iterator[Tensor]:

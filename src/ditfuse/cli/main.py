@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ditfuse.cli import demo, doctor, libraries, picture
+from ditfuse.offloading.plan import bytes_in
 from ditfuse.samples.denoisers import SAMPLES
 
 
@@ -17,26 +18,32 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> str:
+    try:
+        bytes_in(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size like 8GiB") from None
+    return text
+
+
 def _demo(given: argparse.Namespace) -> bool:
     if given.family:
-        if given.prompt is not None or given.size is not None:
-            raise demo.DemoError("--family makes no picture, so it takes no --prompt or --size")
+        if (given.prompt, given.size, given.memory) != (None, None, None):
+            raise demo.DemoError(
+                "--family makes no picture, so it takes no --prompt, --size or --memory"
+            )
         return demo.on_random_weights(SAMPLES[given.family], given.steps or 4)
+    if given.memory and demo.device_name() == "cpu":
+        raise demo.DemoError("--memory needs a GPU")
+    device = "cpu" if given.memory else demo.device_name()
     if given.model is None:
-        pipeline, prompt = picture.with_random_weights(), given.prompt or "a fox in the snow"
-        return picture.on_pipeline(
-            pipeline,
-            "klein",
-            prompt,
-            given.steps or 4,
-            given.size,
-            given.output,
-            guidance_scale=1.0,
-        )
+        pipeline, prompt = picture.with_random_weights(device), given.prompt or "a fox in the snow"
+        rest = given.steps or 4, given.size, given.output, given.memory
+        return picture.on_pipeline(pipeline, "klein", prompt, *rest, guidance_scale=1.0)
     if given.prompt is None:
         raise demo.DemoError("--model needs --prompt")
-    pipeline, folder = picture.load(given.model), given.output or Path()
-    return picture.on_pipeline(pipeline, given.model, given.prompt, given.steps, given.size, folder)
+    rest = given.steps, given.size, given.output or Path(), given.memory
+    return picture.on_pipeline(picture.load(given.model, device), given.model, given.prompt, *rest)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,6 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--size", type=_positive, help="height and width of the picture, in pixels"
     )
     options.add_argument(
+        "--memory", type=_size, help="offload within so much GPU memory, such as 8GiB"
+    )
+    options.add_argument(
         "--output",
         type=Path,
         metavar="FOLDER",
@@ -83,6 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ditfuse: {error}", file=sys.stderr)
         return 2
     except torch.OutOfMemoryError:
-        print("ditfuse: it does not fit this GPU; --family wan is the smallest", file=sys.stderr)
+        remedy = "give it more --memory" if given.memory else "try --memory 6GiB"
+        print(f"ditfuse: it does not fit this GPU; {remedy}", file=sys.stderr)
         return 2
     return 0 if identical else 1

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ditfuse.cli.demo import DemoError, Run, compare, device_name
+from ditfuse.cli.demo import DemoError, Run, compare, compare_offloaded, device_name
 from ditfuse.patching.reporting import report
 from ditfuse.patching.search import search
 from ditfuse.patching.verification import now
@@ -41,7 +41,7 @@ def _from_pretrained(source: str) -> Any:
     return pipeline
 
 
-def load(source: str) -> Any:
+def load(source: str, device: str) -> Any:
     folder = Path(source).expanduser()
     if folder.is_dir() and not any((folder / name).is_file() for name in (_INDEX, _MODULAR_INDEX)):
         raise DemoError(f"{source} is not a diffusers pipeline: it has no {_INDEX}")
@@ -50,17 +50,17 @@ def load(source: str) -> Any:
     with _blaming(source, OSError, ValueError, TypeError):
         pipeline = _from_pretrained(str(folder))
         report(pipeline)  # Raises for an unknown model, before it is moved.
-    return pipeline.to(device_name())
+    return pipeline.to(device)
 
 
-def with_random_weights() -> Any:
+def with_random_weights(device: str) -> Any:
     small = device_name() == "cpu"
     if small:
         print(f"A small {sample.TITLE}, because there is no GPU")
     else:
         print(f"{sample.TITLE} at its published size, on {torch.cuda.get_device_name()}")
     print("The weights are seeded random numbers, so the picture is noise.")
-    return sample.klein(torch.bfloat16, device_name(), small)
+    return sample.klein(torch.bfloat16, device, small)
 
 
 @contextlib.contextmanager
@@ -118,9 +118,10 @@ def on_pipeline(
     steps: int | None,
     size: int | None,
     folder: Path | None,
+    memory: str | None,
     **more: object,
 ) -> bool:
-    """With a `folder`, it saves both pictures: of a video, the first frame."""
+    """With a `folder`, it saves both pictures, or first frames. With `memory`, both offload."""
     try:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
@@ -146,4 +147,4 @@ def on_pipeline(
         results["picture's bytes"] = torch.frombuffer(pixels, dtype=torch.uint8)
         return Run({**parts, "denoising": total - sum(parts.values()), "in all": total}, results)
 
-    return compare(pipeline, work)
+    return compare_offloaded(memory, pipeline, work) if memory else compare(pipeline, work)

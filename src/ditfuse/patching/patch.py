@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ditfuse.patching import forwards, search, steps
+from ditfuse.patching import forwards, model_offload, search, steps
 from ditfuse.patching.family import Family, Kind
 from ditfuse.patching.forwards import MARK
 from ditfuse.patching.recipe import Recipe
@@ -111,22 +111,24 @@ class Patch:
         owners = (next((base for base in bases if name in vars(base)), nn.Module) for name in names)
         return [(owner, name) for owner, name in zip(owners, names) if owner is not nn.Module]
 
+    def _methods(self) -> list[tuple[type, str, forwards.Wrap]]:
+        """Those that are intercepted beside the recipes'."""
+        return [*((*entry, steps.entry) for entry in self._entries()), *model_offload.methods()]
+
     def _recipes(self) -> list[Recipe]:
         own = [recipe for family in self.families for recipe in family.recipes]
         return own + search.layer_recipes()
 
     def _classes(self) -> set[type]:
-        return {recipe.owner for recipe in self._recipes()} | {
-            owner for owner, _ in self._entries()
-        }
+        return {recipe.owner for recipe in self._recipes()} | {cls for cls, *_ in self._methods()}
 
     def _intercept(self) -> None:
         _live.add(self)
         _watch_assignments()
         for recipe in self._recipes():
             recipe.intercept()
-        for owner, name in self._entries():
-            forwards.intercept(owner, name, steps.entry)
+        for method in self._methods():
+            forwards.intercept(*method)
 
 
 def unmark(model: nn.Module) -> None:

@@ -1,9 +1,12 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `offload` and `unpatch`."""
 
 import warnings
 from typing import TypeVar
 
-from ditfuse.patching import search
+import torch
+
+from ditfuse.offloading import tenancy, whole
+from ditfuse.patching import model_offload, search
 from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
 from ditfuse.patching.patch import Patch, unmark
@@ -45,12 +48,44 @@ def patch(pipeline_or_model: Target, *, exact: bool = True, graphs: bool = False
         state = vars(processor).get(MARK) or Patch()
         state.exact = exact
         state.attach(processor)
+    model_offload.SERVED.update(search.parts_of(pipeline_or_model).values())
+    return pipeline_or_model
+
+
+def offload(
+    pipeline_or_model: Target,
+    *,
+    memory: int | str | None = None,
+    device: torch.device | str | int = "cuda",
+) -> Target:
+    """Runs a pipeline or model that is on the CPU within so much of a GPU's memory.
+
+    As many blocks as fit stay on the GPU, and the others are uploaded while those work. `memory` is
+    in bytes or like `"16GiB"`, and covers activations too. None is what is free now. It patches
+    whatever has a recipe. `unpatch` ends it, and leaves the weights on the CPU. Returns its
+    argument.
+    """
+    parts = search.parts_of(pipeline_or_model)
+    if not parts:
+        raise search.unknown(pipeline_or_model)
+    link, nbytes = tenancy.checked(parts, memory, device)
+    tenancy.begin(parts, search.denoisers_of(pipeline_or_model), link, nbytes)
+    found = search.search(pipeline_or_model)
+    if not all(MARK in vars(own) for own in (*found.models, *found.processors.values())):
+        patch(pipeline_or_model)
     return pipeline_or_model
 
 
 def unpatch(pipeline_or_model: Target) -> Target:
-    """Undoes `patch`, and frees its graphs. All hooks stay in place. Returns its argument."""
-    found = search.search(pipeline_or_model)
+    """Undoes `patch` and `offload`, and frees graphs and pinned memory. Returns its argument.
+
+    All hooks stay in place.
+    """
+    found, parts = search.search(pipeline_or_model), search.parts_of(pipeline_or_model).values()
+    tenancy.end(parts)
+    for part in parts:
+        model_offload.SERVED.discard(part)
+        whole.release(part)
     for model in found.models:
         vars(model).pop(GRAPHS, None)
         unmark(model)

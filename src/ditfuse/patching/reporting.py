@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from ditfuse.offloading.plan import in_gib
+from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching import forwards, search
 from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
@@ -33,6 +35,10 @@ class Report:
     """The steps that were replayed as CUDA graphs."""
     unreplayed: dict[str, int] = field(default_factory=dict)
     """The steps that `graphs=True` could not replay, by cause."""
+    offloaded: dict[str, str] = field(default_factory=dict)
+    """Under `offload`, the plan of each part's latest call."""
+    budget: int | None = None
+    """The bytes of GPU memory that `offload` works within."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report(**state)))  # An earlier release stored fewer fields.
@@ -51,6 +57,9 @@ class Report:
             )
         if len(self.parts) > 1 or self.replayed:
             lines += ["Parts", *(f"  {name}: {status}" for name, status in self.parts.items())]
+        if self.budget is not None:
+            plans = (f"  {name}: {plan}" for name, plan in self.offloaded.items())
+            lines += [f"Offloaded within {in_gib(self.budget)}", *plans]
         sections = {"Steps not replayed": self.unreplayed, "Modules left as stock": self.unpatched}
         for title, counts in sections.items():
             if counts:
@@ -84,8 +93,11 @@ def report(pipeline_or_model: object, *, reset: bool = False) -> Report:
     statuses = {name: _status(part, [*found.by_part[name]]) for name, part in parts.items()}
     statuses |= {name: _status(own, [own]) for name, own in found.processors.items()}
     reasons = dict((calls.reasons + unpatched).most_common())
+    tenancies = {name: held for name, part in parts.items() if (held := tenancy_of(part))}
     result = Report(
-        calls.fused, reasons, dict(unpatched), statuses, _replays_of(known), dict(unreplayed)
+        *(calls.fused, reasons, dict(unpatched), statuses, _replays_of(known), dict(unreplayed)),
+        offloaded={name: own.tenant.plan for name, own in tenancies.items()},
+        budget=next((own.budget.nbytes for own in tenancies.values()), None),
     )
     for own in map(vars, known if reset else ()):
         if MARK in own:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
+from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching import copies
 from ditfuse.patching.family import TABLE, Family, Kind, Row
 from ditfuse.patching.recipe import Recipe
@@ -145,12 +146,18 @@ class Found(NamedTuple):
     unknown_denoisers: list[nn.Module]
 
 
+def denoisers_of(target: object) -> list[str]:
+    """The names of the parts that run in each step. A model on its own is taken for one."""
+    is_alone = isinstance(target, nn.Module)
+    return [name for name in parts_of(target) if is_alone or _DENOISES.match(name)]
+
+
 def search(target: object) -> Found:
-    """Raises `TypeError` if it holds no known model."""
+    """Raises `TypeError` if it holds no known model, unless it is offloaded."""
     parts = parts_of(target)
     by_part = {name: models_within(part) for name, part in parts.items()}
     models = {model: kinds for found in by_part.values() for model, kinds in found.items()}
-    if not models:
+    if not (models or any(map(tenancy_of, parts.values()))):
         raise unknown(target)
     processors = {
         name: own

@@ -15,6 +15,11 @@ def shortages(device: torch.device) -> int:
     return _statistics(device).get("num_ooms", 0)
 
 
+def flushes(device: torch.device) -> int:
+    """How often the allocator has had to empty its cache."""
+    return _statistics(device).get("num_alloc_retries", 0)
+
+
 def ever_allocated(device: torch.device) -> int:
     """The sum of all allocations so far, in bytes."""
     statistics = _statistics(device)

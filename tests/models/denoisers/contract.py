@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import inspect
 import pickle
-import re
 from types import MappingProxyType
 
 import accelerate
@@ -195,7 +194,7 @@ class FamilyContract(NeverWorseContract):
 
     @either_order
     @pytest.mark.parametrize("kind", ["model", "sequential", "block_level", "leaf_level"])
-    def test_offloading_stays_mostly_fused(self, rig, order, kind, tmp_path_factory):
+    def test_offloading_stays_fused(self, rig, order, kind, tmp_path_factory):
         def offload(model):
             if kind == "model":
                 accelerate.cpu_offload_with_hook(model.cpu(), rig.device)
@@ -217,10 +216,7 @@ class FamilyContract(NeverWorseContract):
         rig.enable(offload, order)
         for _ in range(1 + (rig.device == "cuda")):  # A stream prefetches from the second step on.
             rig.assert_same()
-        counts = report(rig.twin)
-        norms = [n for reason, n in counts.reasons.items() if "Norm: it has a hook" in reason]
-        assert all(re.search("(Norm|Conv2d): it has a hook", r) for r in counts.reasons)
-        assert counts.fused > sum(norms)
+        assert report(rig.twin).reasons == {}
 
     @either_order
     def test_layerwise_fp8_casting(self, rig, order):

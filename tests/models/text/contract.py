@@ -58,7 +58,9 @@ class Contract:
             else:
                 apply_group_offloading(model.cpu(), device, offload_type=kind)
 
-        assert_same(*self.pair(device, feature=offload), **self.sample.inputs(5, device))
+        stock, twin = self.pair(device, feature=offload)
+        assert_same(stock, twin, **self.sample.inputs(5, device))
+        assert report(twin).reasons == {}
 
     @pytest.mark.parametrize("part", [0, 1])
     def test_hooks_see_and_change_the_same(self, device, part):

@@ -130,7 +130,9 @@ class Contract(BriefContract):
             else:
                 apply_group_offloading(vae.cpu(), device, offload_type=kind)
 
-        self.pair(device, feature=offload).assert_same("decode")
+        pair, resident = self.pair(device, feature=offload), self.pair(device)
+        pair.assert_all_fused("decode"), resident.assert_same("decode")
+        assert report(pair.twin).fused >= report(resident.twin).fused
 
     @pytest.mark.parametrize("part", [0, 1, 2])
     @pytest.mark.essential

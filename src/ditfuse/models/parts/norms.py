@@ -10,6 +10,7 @@ from ditfuse.ops import orders
 from ditfuse.ops.norm import READERS, Norm
 from ditfuse.ops.row.call import MODULATE, row_fields
 from ditfuse.patching.arguments import Floats
+from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, note_called
 from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
@@ -58,6 +59,7 @@ def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
 
 def upcasting(module: nn.Module, x: Tensor, rounding: str) -> Norm | None:
     """The norm that gives `module(x.float())` for torch's RMSNorm, if a kernel may do that."""
+    module = borrowed(module, x.device) if "forward" in module.__dict__ else module
     norm = _read_torch_rms(module) if may_skip(module, nn.RMSNorm) else None
     norm = norm and of_floats(norm, x, rounding)
     if norm is None:
@@ -72,6 +74,8 @@ def fusable(module: nn.Module, x: Tensor, upcast: bool = False, own: bool = Fals
     """
     cls, dtype = type(module), x.dtype
     reader = READERS.get((cls.__module__, cls.__name__))
+    if reader and not own and "forward" in module.__dict__:
+        module = borrowed(module, x.device)
     norm = reader(module) if reader and (own or may_skip(module, cls)) else None
     if norm is not None and norm.plus_one:  # Such a module upcasts its input itself.
         norm = of_floats(norm, x, "output")

@@ -16,6 +16,7 @@ from ditfuse.models.vae import layers, layouts
 from ditfuse.models.vae.layers import UNKNOWN_PARAMETERS, through
 from ditfuse.models.vae.layouts import Layout
 from ditfuse.models.vae.maps import Map
+from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined
 from ditfuse.patching.skipping import may_skip, runs_unknown_code
 from ditfuse.runtime.memo import noted, noting
@@ -116,7 +117,7 @@ def cached(conv: Any, x: Map, cache: Cache, counter: list[int]) -> None:
     if cache is None:
         through(conv, x)
         return
-    place = counter[0]
+    place, conv = counter[0], borrowed(conv, x.device)
     after_silence = isinstance(cache[place], str)
     history = None if after_silence else _remembered(cache[place])
     known = type(conv) in CAUSAL_CLASSES and x.suits_kernels and may_skip(conv, type(conv))

@@ -26,6 +26,7 @@ from ditfuse.models.vae.layers import (
 )
 from ditfuse.models.vae.maps import UPSAMPLE, Map
 from ditfuse.ops.channel.group_norm import group_norm
+from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, note, note_called
 from ditfuse.patching.skipping import may_skip
@@ -72,6 +73,8 @@ def _time_embedding(block: Any, temb: Tensor) -> Tensor:
 
 def _activated(norm: Any, activation: Any, x: Tensor) -> Tensor:
     """`activation(norm(x))`."""
+    if "forward" in norm.__dict__:
+        norm, activation = borrowed(norm, x.device), borrowed(activation, x.device)
     for module, cls in ((norm, nn.GroupNorm), (activation, nn.SiLU)):
         if not may_skip(module, cls):
             note_called(module)

@@ -20,6 +20,7 @@ from ditfuse.models.vae.layouts import MINIATURE_SIZE
 from ditfuse.models.vae.maps import ACTIVATE, NORM, Map
 from ditfuse.ops.channel import axes
 from ditfuse.ops.channel.fields import PAD_MODES
+from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, Recipe, note, note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
 
@@ -36,6 +37,7 @@ _RESTATED: dict[type, Restatement] = {}
 def through(module: nn.Module, x: Map, /, *args: Any, **kwargs: Any) -> None:
     """`x = module(x, *args, **kwargs)`."""
     restated, declined = _RESTATED.get(type(module)), None
+    module = borrowed(module, x.device) if restated else module
     if restated and x.suits_kernels and may_skip(module, type(module)):
         declined = restated(module, x, *args, **kwargs)
         if declined is None:

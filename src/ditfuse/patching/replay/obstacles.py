@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.forwards import is_class_forward
 from ditfuse.patching.replay.code import Function
 from ditfuse.patching.skipping import FAMILIAR_CODE
@@ -39,6 +40,8 @@ def in_module(module: nn.Module, is_model: bool) -> str | None:
         return f"its {name} has a hook"
     if "forward" in own and not is_class_forward(own["forward"], module):
         return f"offloading, a cache, casting or other code wraps the forward of its {name}"
+    if tenancy_of(module):
+        return f"its {name} is offloaded"
     if own.get("_compiled_call_impl"):
         return f"its {name} is compiled"
     if not type(module).__module__.startswith(FAMILIAR_CODE):

@@ -1,0 +1,208 @@
+"""`Cargo`: one model's weights, as a parcel for each block and one for the rest, its trunk."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Collection, Container, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ditfuse.offloading import gates, host, weights
+from ditfuse.offloading.link import Link
+from ditfuse.offloading.parcel import Parcel
+
+SLOTS = 2
+"""One is in use while the other is filled. A deeper prefetch gains nothing."""
+
+ONE_AT_A_TIME = threading.RLock()
+"""Held by whoever moves weights or runs a model whose weights move."""
+
+
+class Cargo:
+    """It holds no reference to the model, so that the model can hold it.
+
+    A model of at most `whole` bytes is all trunk. The tensors whose ids are `fixed` never move.
+    """
+
+    def __init__(self, link: Link, whole: float, fixed: Container[int] = ()) -> None:
+        self.link, self._whole, self._fixed = link, whole, fixed
+        self.trunk = Parcel(link)
+        self.blocks: dict[nn.Module, Parcel] = {}
+        """In the order in which they are expected to run."""
+        self.resident: Collection[Parcel] = ()
+        """The blocks that keep their images. The others pass through the slots."""
+        self.slots: list[Tensor] = []
+        self.is_running = False
+        self._lodgers: list[Parcel] = []
+        """The parcels in the slots, in the order of their uploads."""
+        self._due: deque[Parcel] = deque()
+        self._busy: list[Parcel] = []
+        self._called: dict[nn.Module, None] = {}
+
+    @property
+    def parcels(self) -> list[Parcel]:
+        return [self.trunk, *self.blocks.values()]
+
+    @property
+    def held(self) -> int:
+        """Its bytes on the device."""
+        kept = (own for own in self.parcels if own.image and own not in self._lodgers)
+        return sum(own.nbytes for own in kept) + sum(map(len, self.slots))
+
+    def blocks_in(self, model: nn.Module) -> list[nn.Module]:
+        """The first stays in the trunk: it hides the first upload, and step caches look into it."""
+        return weights.blocks_of(model)[1:] if weights.size_of(model) > self._whole else []
+
+    @weights.as_memory()
+    def changed(self, model: nn.Module) -> list[Parcel]:
+        """Gives each parcel its present tensors, and lists those that must be packed anew."""
+        found = {own: weights.tensors_of(block) for block, own in self.blocks.items()}
+        found[self.trunk] = weights.tensors_of(model, self.blocks)
+        owners: dict[int, Parcel] = {}
+        for parcel, tensors in found.items():
+            for address in {own.data_ptr() for own in tensors if weights.is_plain(own)}:
+                owners[address] = self.trunk if address in owners else parcel
+        shares: dict[Parcel, list[Tensor]] = {parcel: [] for parcel in found}
+        for parcel, tensors in found.items():
+            for own in (own for own in tensors if id(own) not in self._fixed):
+                shares[owners[own.data_ptr()] if weights.is_plain(own) else parcel].append(own)
+        return [parcel for parcel, tensors in shares.items() if not parcel.take(tensors)]
+
+    def survey(self, model: nn.Module) -> bool:
+        """Follows whatever has been done to the model. Says whether anything has."""
+        self.settle()
+        below = (
+            child
+            for own in weights.modules_of(model, self.blocks)
+            for child in own._modules.values()
+        )
+        if self.blocks.keys() <= set(below) and not self.changed(model):
+            return False
+        self.link.finish_all()
+        blocks = self.blocks_in(model)
+        for block in self.blocks.keys() - blocks:
+            self.blocks[block].recall()
+        self.blocks = {block: self.blocks.get(block) or Parcel(self.link) for block in blocks}
+        before = {parcel: parcel.tensors for parcel in self.parcels}
+        changed = self.changed(model)
+        for parcel in changed:  # A tensor may go to another parcel, or leave the model.
+            present, parcel.tensors = parcel.tensors, [*before[parcel], *parcel.tensors]
+            parcel.recall()
+            parcel.tensors = present
+        for parcel in changed:
+            parcel.pack()
+            host.give_back_freed_memory()
+        return True
+
+    def keep(self, trunk: bool, blocks: Collection[Parcel], slots: bool = False) -> None:
+        """Gives up all else that it has on the device."""
+        self.settle()
+        leaving = [own for own in self.blocks.values() if own.image and own not in blocks]
+        leaving += [self.trunk] * (not trunk)
+        if any(parcel.image for parcel in leaving):
+            self.link.finish_all()
+        for parcel in leaving:  # All checksums are queued before the first is waited for.
+            parcel.check()
+        for parcel in leaving:
+            parcel.recall()
+        self.resident = set(blocks)
+        if not slots or any(len(slot) != self._slot_bytes() for slot in self.slots):
+            self.slots = []
+
+    def _slot_bytes(self) -> int:
+        return max((own.nbytes for own in self.blocks.values()), default=0)
+
+    def send_all(self) -> None:
+        """As `to(device)`, but nothing waits for the uploads before `running` or `settle` does."""
+        self.resident = set(self.blocks.values())
+        for parcel in self.parcels:
+            if parcel.image is None:
+                parcel.send()
+        for parcel in self.parcels:
+            parcel.point_to_image()
+
+    def settle(self) -> None:
+        """Leaves each weight where any code may read and write it."""
+        for parcel in self._lodgers:
+            parcel.recall()
+        self._lodgers, self._busy, self._due = [], [], deque()
+        for parcel in self.parcels:
+            if (image := parcel.image) and image.is_spent:
+                parcel.recall()
+            elif image and (image.checksum is None or image.has_changed):
+                parcel.point_to_image()
+                parcel.arrive()
+        self.link.finish_uploads()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """For a call of the model. Each block waits for its own weights, and for no others."""
+        try:
+            self.is_running, self._called = True, {}
+            self._due = deque(own for own in self.parcels if own.image is None)
+            self._advance()
+            with self._using(self.trunk), gates.around(self.blocks, self._call):
+                yield
+        finally:
+            self.is_running = False
+            self.settle()
+            self.blocks = {block: self.blocks[block] for block in (*self._called, *self.blocks)}
+
+    def _call(self, block: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        parcel = self.blocks[block]
+        self._called[block] = None
+        if parcel in self._busy:
+            return method(*args, **kwargs)
+        try:
+            with self._using(parcel):
+                return method(*args, **kwargs)
+        finally:
+            if parcel in self._lodgers:
+                parcel.leave_slot(weights.tensors_of(block))
+                self._vacate(self._lodgers[: self._lodgers.index(parcel)])
+                self._advance()
+
+    @contextlib.contextmanager
+    def _using(self, parcel: Parcel) -> Iterator[None]:
+        if parcel.image is None:  # The blocks run in another order than was expected.
+            while parcel in self._due:
+                self._due.popleft()
+            self._vacate(self._lodgers)
+            self._send(parcel, even_without_a_slot=True)
+            self._advance()
+        image = parcel.image
+        if image and (image.has_changed or not image.homes):
+            parcel.point_to_image()
+        parcel.arrive()
+        addresses = parcel.addresses()
+        try:
+            self._busy.append(parcel)
+            yield
+        finally:
+            self._busy.remove(parcel)
+            parcel.reclaim(addresses)
+
+    def _vacate(self, parcels: list[Parcel]) -> None:
+        """The host waits here, for a block before the one that it has just queued."""
+        for parcel in [own for own in parcels if own not in self._busy]:
+            parcel.recall()
+            self._lodgers.remove(parcel)
+
+    def _advance(self) -> None:
+        while self._due and (self._due[0].image or self._send(self._due[0])):
+            self._due.popleft()
+
+    def _send(self, parcel: Parcel, even_without_a_slot: bool = False) -> bool:
+        if parcel is self.trunk or parcel in self.resident:
+            parcel.send()
+            return True
+        taken = {own.image.buffer.data_ptr() for own in self._lodgers if own.image}
+        slot = next((slot for slot in self.slots if slot.data_ptr() not in taken), None)
+        if slot is None:
+            if len(self.slots) >= SLOTS and not even_without_a_slot:
+                return False
+            self.slots.append(slot := self.link.allocate(self._slot_bytes()))
+        self._lodgers.append(parcel)
+        parcel.send(slot)
+        return True

@@ -1,0 +1,69 @@
+"""`Mover`: makes `to` fast for a model that an offloading hook moves as a whole."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ditfuse.offloading import tenancy
+from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
+from ditfuse.offloading.link import Link
+
+_APPLY = "_apply"
+
+
+class Mover:
+    """It stands in for the model's `_apply`, in which all of PyTorch's moves and casts end.
+
+    PyTorch's own runs after it, and finds nothing left to move but gradients and unknown weights.
+    """
+
+    def __init__(self, model: nn.Module, link: Link) -> None:
+        self._model, self.cargo = weakref.ref(model), Cargo(link, tenancy.WHOLE)
+        self.is_wanted = False
+        """A hook is about to move the model to the device, and will then see to the waiting."""
+        self.has_sent = False
+        self.casts = False
+        """Its layers replace their weights in each call, which must then be taken back."""
+        vars(model)[_APPLY] = self
+
+    def __call__(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        model: Any = self._model()
+        with ONE_AT_A_TIME:
+            cargo = self.cargo
+            is_leaving = recurse and not self.is_wanted and self._goes_home(convert)
+            if is_leaving or self.is_wanted:
+                cargo.survey(model)
+            if is_leaving:
+                cargo.keep(False, ())
+            elif self.is_wanted:
+                self.has_sent = True
+                cargo.send_all()
+            result = type(model)._apply(model, convert, recurse)
+            for parcel in () if is_leaving or self.is_wanted else cargo.changed(model):
+                parcel.image, parcel.homes = None, []  # Its tensors keep whatever they point to.
+            return result
+
+    def _goes_home(self, convert: Callable[[Tensor], Tensor]) -> bool:
+        return convert(torch.empty(0, device=self.cargo.link.device)).is_cpu
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model moves as stock."""
+        model: Any = self._model()
+        return functools.partial, (type(model)._apply, model)
+
+
+def mover_of(model: nn.Module) -> Mover | None:
+    found = vars(model).get(_APPLY)
+    return found if isinstance(found, Mover) else None
+
+
+def release(model: nn.Module) -> None:
+    """The weights stay where they are, and are no longer pinned."""
+    with ONE_AT_A_TIME:
+        if mover := mover_of(model):
+            mover.cargo.settle()
+            del vars(model)[_APPLY]

@@ -1,0 +1,133 @@
+"""Speeds up `enable_model_cpu_offload()` and the automatic offload of modular pipelines.
+
+Their hooks stay in place and decide what moves when. Only the moves themselves are ours.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+
+from ditfuse.offloading import link, whole
+from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
+from ditfuse.patching import forwards
+from ditfuse.patching.family import TABLE
+from ditfuse.patching.forwards import MARK, Method, Wrap
+from ditfuse.patching.replay.obstacles import in_module
+from ditfuse.patching.skipping import FAMILIAR_CODE
+
+SERVED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+"""The parts of patched pipelines, since those without a recipe have no mark."""
+
+_is_renewing = ContextVar("ditfuse_renewing_hooks", default=False)
+
+
+def _mover(hook: Any, model: nn.Module) -> whole.Mover | None:
+    own = vars(model)
+    groups = "group_offloading" in getattr(own.get("_diffusers_hook"), "hooks", ())
+    if groups or not (model in SERVED or MARK in own):
+        return None
+    mover, device = whole.mover_of(model), torch.device(hook.execution_device)
+    if mover and device in (mover.cargo.link.device, torch.device(mover.cargo.link.device.type)):
+        return mover
+    whole.release(model)
+    way = link.link_to(device)
+    return None if way is None else whole.Mover(model, way)
+
+
+def _reads_blocks_in_turn(model: nn.Module) -> bool:
+    """Whether no code is there that might read a block's weights before it calls that block."""
+    cls, forward = type(model), vars(model).get("_old_forward")
+    is_known = cls.__module__.startswith("transformers.") or any(
+        cls.__name__ == row.model and cls.__module__ in row.files for row in TABLE.values()
+    )
+    return (
+        is_known
+        and forwards.is_class_forward(forward, model)
+        and forwards.stock_of(cls.forward).__module__.startswith(FAMILIAR_CODE)
+        and not any(in_module(own, False) for own in model.modules() if own is not model)
+    )
+
+
+def _casts(model: nn.Module) -> bool:
+    hooks = (getattr(vars(own).get("_diffusers_hook"), "hooks", ()) for own in model.modules())
+    return any("layerwise_casting" in own for own in hooks)
+
+
+def _run_once(model: nn.Module, cargo: Cargo, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    vars(model)["_old_forward"] = forward
+    with ONE_AT_A_TIME, cargo.running():
+        return forward(*args, **kwargs)
+
+
+def _before_a_call(cls: type, stock: Method, name: str) -> Method:
+    def pre_forward(hook: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (mover := _mover(hook, model)) is None:
+            return stock(hook, model, *args, **kwargs)
+        with ONE_AT_A_TIME:
+            cargo, overlaps = mover.cargo, False
+            try:
+                mover.is_wanted, mover.has_sent = True, False
+                result = stock(hook, model, *args, **kwargs)
+                # Without arguments, it is only a request to move the model.
+                is_call = bool(args or kwargs) and "_old_forward" in vars(model)
+                if mover.has_sent:
+                    mover.casts = _casts(model)
+                    overlaps = is_call and bool(cargo.blocks) and _reads_blocks_in_turn(model)
+                if overlaps or (is_call and mover.casts and not cargo.is_running):
+                    forward = vars(model)["_old_forward"]
+                    vars(model)["_old_forward"] = functools.partial(
+                        _run_once, model, cargo, forward
+                    )
+                return result
+            finally:
+                mover.is_wanted = False
+                if mover.has_sent and not overlaps:
+                    cargo.settle()
+
+    return pre_forward
+
+
+def _on_removal(cls: type, stock: Method, name: str) -> Method:
+    def detach_hook(hook: Any, model: nn.Module) -> Any:
+        if not _is_renewing.get():
+            whole.release(model)
+        return stock(hook, model)
+
+    return detach_hook
+
+
+def _renewing(cls: type, stock: Method, name: str) -> Method:
+    """A pipeline removes its hooks and makes new ones after each call."""
+
+    def enable(*args: Any, **kwargs: Any) -> Any:
+        token = _is_renewing.set(True)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _is_renewing.reset(token)
+
+    return enable
+
+
+_OF_HOOKS: dict[str, Wrap] = {"pre_forward": _before_a_call, "detach_hook": _on_removal}
+_METHODS: dict[tuple[str, str], dict[str, Wrap]] = {
+    ("accelerate.hooks", "CpuOffload"): _OF_HOOKS,
+    ("diffusers.modular_pipelines.components_manager", "CustomOffloadHook"): _OF_HOOKS,
+    ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline"): {
+        "enable_model_cpu_offload": _renewing
+    },
+}
+
+
+def methods() -> Iterator[tuple[type, str, Wrap]]:
+    """Those to intercept, of the libraries that something else has imported."""
+    for (file, name), wraps in _METHODS.items():
+        if cls := getattr(sys.modules.get(file), name, None):
+            for method, wrap in wraps.items():
+                yield cls, method, wrap

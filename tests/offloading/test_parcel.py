@@ -1,0 +1,262 @@
+"""The life of a weight: nothing that is done to it is lost, wherever it lies then."""
+
+import copy
+import gc
+import io
+import itertools
+import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from ditfuse.offloading import host, link, parcel
+from ditfuse.offloading.tenancy import tenancy_of
+from ditfuse.patching.patcher import offload, unpatch
+from tests.offloading.toy import Block, Toy, Twins
+from tests.support.bits import assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("keep")
+
+
+def each(change):
+    return lambda model: [change(block) for block in model.blocks]
+
+
+def like(tensor):
+    return torch.randn(tensor.shape).to(tensor) / 10
+
+
+def tie(model):
+    model.blocks[2].up.weight = model.blocks[5].up.weight
+    model.blocks[3].down.bias.data = model.last.bias.data = model.last.bias.data.to(
+        model.blocks[3].down.bias.device
+    )
+    model.blocks[6] = model.blocks[4]
+
+
+CHANGES = {
+    "an edit through data": each(lambda b: b.up.weight.data.mul_(0.5)),
+    "one sign": each(lambda b: b.down.weight.data[3, 3].neg_()),
+    "two rows swapped": each(lambda b: b.up.weight.data[:2].copy_(b.up.weight.data[:2].flip(0))),
+    "new data": each(lambda b: setattr(b.up.weight, "data", like(b.up.weight))),
+    "transposed data": each(lambda b: setattr(b.up.weight, "data", b.down.weight.data.clone().t())),
+    "a new parameter": each(lambda b: setattr(b.up, "bias", nn.Parameter(like(b.up.bias), False))),
+    "a new buffer": each(lambda b: setattr(b, "gain", like(b.gain))),
+    "no bias": each(lambda b: setattr(b.up, "bias", None)),
+    "load_state_dict": lambda model: model.load_state_dict(Toy().state_dict()),
+    "a new dtype": lambda model: model.to(torch.bfloat16),
+    "a block more": lambda model: model.blocks.insert(
+        3, Block(96).requires_grad_(False).to(model.first.weight.device)
+    ),
+    "a block less": lambda model: model.blocks.pop(4),
+}
+
+
+@pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "staged"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_survives_at_home_on_the_device_and_in_between(
+    device, change, pinned, keep, monkeypatch
+):
+    monkeypatch.setattr(host, "PINNED_SHARE", 0.75 * pinned)
+    monkeypatch.setattr(link, "STAGE_BYTES", 10_000)
+    twins = Twins(device)
+    assert (host.pinned_bytes() > 0) == pinned
+    for calls in (0, 3):
+        twins.assert_same(calls)
+        twins.both(CHANGES[change])
+        twins.assert_same(0), twins.assert_same()
+    twins.both(CHANGES[change])
+    keep(0)
+    tenancy_of(twins.ours).budget.plan_anew()
+    twins.assert_same()
+    twins.assert_same_weights(unpatch(twins.ours))
+    assert {weight.device.type for weight in twins.ours.state_dict().values()} == {"cpu"}
+
+
+IN_A_FORWARD = {
+    "in place": lambda b: b.up.weight.data.mul_(0.9),
+    "new data": lambda b: setattr(b.up.weight, "data", b.up.weight.data * 0.9),
+    "a new buffer": lambda b: setattr(b, "gain", b.gain * 0.9),
+    "a new view": lambda b: setattr(b.down, "bias", nn.Parameter(b.norm.weight.data[:], False)),
+}
+
+
+@pytest.mark.parametrize("change", IN_A_FORWARD)
+def test_what_a_forward_does_to_its_own_weights_survives(device, change):
+    def hook(block, arguments):
+        IN_A_FORWARD[change](block)
+
+    twins = Twins(device, each(lambda block: block.register_forward_pre_hook(hook)))
+    twins.assert_same(3), twins.assert_same(order=[1, 1, 2, 1, 3, 3])
+    twins.assert_same_weights(unpatch(twins.ours))
+
+
+def test_data_that_is_put_aside_and_back_keeps_its_values(device):
+    twins, aside = Twins(device), {}
+    twins.assert_same()
+
+    def swap(block):
+        aside[block], block.up.weight.data = block.up.weight.data, like(block.up.weight)
+
+    twins.both(each(swap)), twins.assert_same()
+    twins.both(each(lambda block: setattr(block.up.weight, "data", aside[block])))
+    twins.assert_same()
+
+
+def test_tied_weights_stay_tied(device):
+    twins = Twins(device, tie)
+    twins.assert_same()
+    twins.both(lambda model: (model.blocks[5].up.weight.data.neg_(), model.last.bias.data.add_(1)))
+    twins.assert_same()
+
+
+@pytest.mark.parametrize("order", [[], [7, 3, 1], [1, 2, 2, 1, 5, 5, 0], [*range(7, -1, -1)]])
+def test_blocks_in_any_order(device, order):
+    twins = Twins(device)
+    twins.assert_same(), twins.assert_same(order=order), twins.assert_same()
+
+
+def test_parts_can_be_called_on_their_own(device):
+    twins = Twins(device)
+    for part in ("first", "blocks.0.up", "blocks.3", "blocks.7"):
+        got, due = (m.get_submodule(part)(twins.x) for m in (twins.ours, twins.stock))
+        assert_same_bits(got, due)
+
+
+def test_a_warm_call_uploads_only_the_streamed_blocks_and_writes_nothing_back(device, uploads):
+    twins = Twins(device)
+    twins.assert_same(3)
+    cargo = tenancy_of(twins.ours).tenant.cargo
+    buffers = [home.pinned.bytes for own in cargo.parcels for home in own.homes]
+    versions = [buffer._version for buffer in buffers]
+    uploads.clear()
+    twins.assert_same(1)
+    assert uploads == [own.nbytes for own in cargo.blocks.values() if own not in cargo.resident]
+    assert len(uploads) == 5 and len(cargo.slots) == 2
+    cargo.keep(False, ())
+    assert [buffer._version for buffer in buffers] == versions
+
+
+def saved_and_loaded(state):
+    torch.save(state, file := io.BytesIO())
+    assert len(file.getvalue()) < 1.2 * sum(own.nbytes for own in state.values())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+COPIES = {
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+    "torch.save": lambda model: saved_and_loaded(model.state_dict()),
+    "safetensors": lambda m: safetensors.torch.load(safetensors.torch.save(m.state_dict())),
+}
+
+
+@pytest.mark.parametrize("way", COPIES)
+def test_a_copy_has_the_present_values_and_nothing_of_ours(device, way):
+    twins = Twins(device)
+    twins.assert_same(), twins.both(CHANGES["an edit through data"])
+    twins.assert_same_weights(copied := COPIES[way](twins.ours))
+    if isinstance(copied, nn.Module):
+        names = [[sorted(vars(own)) for own in m.modules()] for m in (copied, twins.stock)]
+        assert names[0] == names[1]
+        assert_same_bits(copied.to(device)(twins.x), twins.stock(twins.x))
+    twins.assert_same()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError, torch.OutOfMemoryError])
+def test_the_call_after_an_error_in_a_block_is_right(device, error):
+    def fail(*arguments):
+        raise error
+
+    twins = Twins(device)
+    for place in (0, 3, 4, 7):
+        with twins.ours.blocks[place].down.register_forward_hook(fail), pytest.raises(error):
+            twins.ours(twins.x)
+        twins.assert_same()
+
+
+def test_ctrl_c_at_any_line_loses_nothing(device):
+    def interrupt_at(line):
+        counter = itertools.count()
+
+        def trace(frame, event, _):
+            if "ditfuse/offloading" not in frame.f_code.co_filename:
+                return None
+            if event == "line" and next(counter) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    twins, line, interrupted = Twins(device), 0, True
+    while interrupted:
+        twins.assert_same(1)
+        twins.both(each(lambda block: block.up.weight.data.neg_()))
+        tenancy = tenancy_of(twins.ours)
+        tenancy.budget.forget(tenancy.tenant)
+        with torch.no_grad():  # It also restores the mode, which an interrupt may leave changed.
+            sys.settrace(interrupt_at(line := line + 53))
+            try:
+                interrupted = twins.ours(twins.x) is None
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+        twins.assert_same(0)
+    assert line > 2000
+
+
+def test_two_threads(device):
+    twins = Twins(device)
+    inputs = [twins.x[: 1 + number % 3] * number for number in range(12)]
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(twins.ours, inputs))
+    assert_same_bits(results, [*map(twins.stock, inputs)])
+
+
+def test_inference_mode_leaves_ordinary_weights(device):
+    twins = Twins(device)
+    with torch.inference_mode():
+        twins.assert_same()
+    twins.both(each(lambda block: block.up.weight.mul_(0.5)))
+    twins.assert_same()
+
+
+@pytest.mark.parametrize("end", ["unpatch", "del"])
+def test_its_end_gives_the_memory_back_without_the_garbage_collector(device, end):
+    model = offload(Toy().requires_grad_(False), memory="4GiB")
+    for _ in range(3):
+        model(torch.ones(96, device=device))
+    cargo = tenancy_of(model).tenant.cargo
+    buffers = [
+        weakref.ref(own.untyped_storage()) for own in (*cargo.slots, cargo.trunk.image.buffer)
+    ]
+    assert model.blocks[1].up.weight.is_pinned() == (device == "cuda") and host.pinned_bytes()
+    gc.disable()
+    try:
+        del cargo
+        model = unpatch(model) if end == "unpatch" else None
+        assert host.pinned_bytes() == 0 and [buffer() for buffer in buffers] == [None] * 3
+    finally:
+        gc.enable()
+    if model:
+        assert not model.blocks[1].up.weight.is_pinned()
+        assert [*map(sorted, map(vars, model.modules()))] == [
+            *map(sorted, map(vars, Toy().modules()))
+        ]
+
+
+def test_the_checksum_sees_each_bit_and_each_swap(device):
+    words = torch.randint(-(2**63), 2**63 - 1, (3 * 4099 + 7,), device=device)
+    usual = parcel.checksum(words.view(torch.uint8))
+    for place, other in itertools.permutations([0, 1, 4099, 2 * 4099, -1, -2], 2):
+        flipped, swapped = words.clone(), words.clone()
+        flipped[[place, other]] ^= -(2**63)
+        swapped[[place, other]] = words[[other, place]]
+        for changed in (flipped, swapped):
+            assert not torch.equal(parcel.checksum(changed.view(torch.uint8)), usual)
