@@ -13,10 +13,12 @@ import torch.nn.functional as F
 
 import ditfuse
 from benchmarks.support import pages
+from ditfuse.offloading import tenancy
 from ditfuse.patching.family import TABLE
 from tests.docs import tables
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import on_kernels
+from tests.offloading.simulation import SimulatedLink
 from tests.support.bits import assert_agree
 from tests.support.tensors import maker
 
@@ -36,7 +38,9 @@ def code_blocks(page):
     [page for page in PAGES if code_blocks(page) and page != ARCHITECTURE],
     ids=lambda page: page.name,
 )
-def test_code_blocks_run(page, tmp_path):
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(tenancy, "link_to", lambda device: SimulatedLink())
     script = tmp_path / "page.py"  # A file, because recipes and kernels read their own source.
     script.write_text("\n".join(code_blocks(page)))
     assert "ditfuse" in script.read_text()

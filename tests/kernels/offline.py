@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ditfuse.offloading import checksum
 from ditfuse.ops.activation import ActivationCall
 from ditfuse.ops.channel.call import ChannelCall
 from ditfuse.ops.dequantise import DequantiseCall
@@ -93,7 +94,7 @@ def calls():
 
 
 def launches(target):
-    found = {}
+    found = {"checksum": checksum.launch_for(2**20)}
     for label, call in calls().items():
         if label == "fp8" and target in ("sm_80", "gfx942"):  # They have no such format.
             continue

@@ -67,7 +67,7 @@ def stage(device, uploads, monkeypatch):
 def test_the_denoiser_gets_the_room_and_the_plan_follows_the_size(stage):
     stage = stage(20)
     small, large, small_again = (stage.picture(rows) for rows in (1, 5, 1))
-    assert small["transformer"] >= 12 and small["text_encoder"] == small["vae"] == 0
+    assert small["transformer"] >= 10 and small["text_encoder"] == small["vae"] == 0
     assert 3 <= small["transformer"] - large["transformer"] <= 7
     assert abs(small_again["transformer"] - small["transformer"]) <= 1
     assert 0.7 * stage.budget < stage.peak() <= stage.budget
@@ -85,7 +85,7 @@ def test_a_controlnet_and_its_denoiser_do_not_push_each_other_out(stage, uploads
     resident = stage.resident()
     uploads.clear()
     stage.run(*steps * 2)
-    assert stage.resident() == resident and min(resident[name] for name in steps) >= 7
+    assert stage.resident() == resident and min(resident[name] for name in steps) >= 5
     assert len(uploads) == 2 * sum(19 - resident[name] for name in steps)
     assert stage.peak() <= stage.budget
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ditfuse.offloading import host, link, parcel
+from ditfuse.offloading import host, link
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.patcher import offload, unpatch
 from tests.offloading.toy import Block, Toy, Twins
@@ -28,7 +28,7 @@ def each(change):
 
 
 def like(tensor):
-    return torch.randn(tensor.shape).to(tensor) / 10
+    return (torch.randn(tensor.shape) / 10).to(tensor)
 
 
 def tie(model):
@@ -249,14 +249,3 @@ def test_its_end_gives_the_memory_back_without_the_garbage_collector(device, end
         assert [*map(sorted, map(vars, model.modules()))] == [
             *map(sorted, map(vars, Toy().modules()))
         ]
-
-
-def test_the_checksum_sees_each_bit_and_each_swap(device):
-    words = torch.randint(-(2**63), 2**63 - 1, (3 * 4099 + 7,), device=device)
-    usual = parcel.checksum(words.view(torch.uint8))
-    for place, other in itertools.permutations([0, 1, 4099, 2 * 4099, -1, -2], 2):
-        flipped, swapped = words.clone(), words.clone()
-        flipped[[place, other]] ^= -(2**63)
-        swapped[[place, other]] = words[[other, place]]
-        for changed in (flipped, swapped):
-            assert not torch.equal(parcel.checksum(changed.view(torch.uint8)), usual)

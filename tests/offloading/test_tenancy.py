@@ -14,11 +14,12 @@ from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.forwards import MARK
 from ditfuse.patching.patcher import offload, patch, unpatch
 from ditfuse.patching.reporting import report
+from ditfuse.patching.verification import verify
 from ditfuse.samples import linears
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.relatives import RELATIVES
 from tests.models.rig import tensors_of
-from tests.offloading.toy import Toy
+from tests.offloading.toy import Toy, Twins
 from tests.support.bits import assert_same_bits
 from tests.support.pipeline import draw, tiny_pipeline
 
@@ -167,6 +168,13 @@ def test_compiled_blocks_and_graphs(device):
     assert device == "cpu" or any("offloaded" in cause for cause in report(steps.ours).unreplayed)
 
 
+def test_a_later_compile_of_the_whole_model_runs_it_uncompiled(device, uploads):
+    twins, graphs = Twins(device), []
+    compiled = torch.compile(twins.ours, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same_bits(compiled(twins.x), twins.stock(twins.x))
+    assert len(uploads) == 8 and graphs == []
+
+
 def test_models_that_share_a_module(device):
     class Both:
         components = {"transformer": Toy(), "controlnet": Toy()}  # noqa: RUF012
@@ -188,6 +196,7 @@ def test_a_pipeline_draws_the_resident_picture_and_saves_a_stock_one(device, tmp
     for _ in range(2):
         assert draw(ours) == draw(stock)
     assert report(ours).offloaded.keys() == {"transformer", "text_encoder", "vae"}
+    assert verify(ours, prompt="a fox", num_inference_steps=1, max_sequence_length=16).identical
     for name in ("transformer", "text_encoder", "vae"):
         part = getattr(ours, name)
         part.save_pretrained(tmp_path / name)
@@ -230,6 +239,7 @@ MISUSES = {
         None,
     ),
     "group offload": (ValueError, "another way.*group", _in_groups, None),
+    "a whole compile": (ValueError, "compiled as a whole", lambda m: m.compile(), None),
     "weights on meta": (ValueError, "meta device", lambda m: m.last.to("meta"), None),
     "an unknown weight": (TypeError, "cannot move", _with_unknown_weight, None),
 }

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest.mock import Mock
 
 import accelerate
 import diffusers
@@ -136,8 +137,7 @@ def test_quantised_weights_take_no_more_room(kind, patched, device, monkeypatch)
 def test_an_interrupted_first_step_leaves_every_weight_readable(device, monkeypatch):
     hooked = Hooked(_MODELS["flux2"], device)
     with monkeypatch.context() as broken, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        broken.setattr(torch, "cat", lambda *a, **k: (_ for _ in ()).throw(KeyboardInterrupt))
-        broken.setattr("ditfuse.offloading.parcel.checksum", lambda buffer: buffer.clone())
+        broken.setattr(torch.nn.functional, "linear", Mock(side_effect=KeyboardInterrupt))
         hooked.ours(**hooked.inputs)
     assert_same_bits([*hooked.ours.parameters()], [*hooked.stock.parameters()])
 
@@ -155,6 +155,23 @@ def test_its_end_unpins(device, end):
         hooked.assert_same(1)
         assert "_apply" not in vars(hooked.ours)
     assert host.pinned_bytes() == 0
+
+
+def test_loading_a_lora_pins_nothing_twice(device):
+    hooked, pipeline = Hooked(_MODELS["flux2"], device), tiny_pipeline()
+    hooked.assert_same(1), hooked.hook.offload()
+    homes, where = [own.homes[0] for own in hooked.cargo.parcels], hooked.hook.hook.execution_device
+    pipeline.transformer = hooked.ours
+    pipeline.enable_model_cpu_offload = lambda: accelerate.cpu_offload_with_hook(hooked.ours, where)
+    name, width = "transformer.transformer_blocks.1.attn.to_q", hooked.ours.inner_dim
+    state = {
+        f"{name}.lora_A.weight": torch.randn(4, width),
+        f"{name}.lora_B.weight": torch.randn(width, 4),
+    }
+    pipeline.load_lora_weights(dict(state)), hooked.stock.load_lora_adapter(dict(state))
+    assert hooked.ours._hf_hook is not hooked.hook.hook
+    hooked.assert_same()
+    assert [own.homes[0] for own in hooked.cargo.parcels] == homes
 
 
 def _where(pipeline):

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 Around = Callable[..., Any]
@@ -27,6 +28,8 @@ class Gate:
         self.inner, self._name = inner, name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # A graph cannot hold weights that move.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         module = self._module()
         method = self.inner or functools.partial(getattr(type(module), self._name), module)
         return self._around(module, method, *args, **kwargs)

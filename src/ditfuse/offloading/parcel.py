@@ -13,24 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ditfuse.offloading.checksum import checksum
 from ditfuse.offloading.link import Link
 from ditfuse.offloading.weights import Place, as_memory, inside, is_plain, place
 
 ALIGNMENT = 512
 """As PyTorch's allocator has it. Libraries choose their kernels by a weight's alignment."""
-_ROW = 4099  # A prime, so that a weight's own rows do not line up with the checksum's.
 
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def checksum(buffer: Tensor) -> Tensor:
-    """The sums of its words by rows and by columns. One sum would miss values that swap places."""
-    words = buffer.view(torch.int64)
-    whole = len(words) // _ROW * _ROW
-    table = words[:whole].view(-1, _ROW)
-    return torch.cat([table.sum(1), table.sum(0), words[whole:]] if whole else [words])
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:

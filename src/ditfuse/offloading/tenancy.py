@@ -173,6 +173,9 @@ def end(models: Iterable[nn.Module]) -> None:
 
 
 def _obstacles(name: str, model: nn.Module) -> Iterator[Exception]:
+    call = model._compiled_call_impl
+    if getattr(call, "inner", call) or "_orig_mod" in model._modules:
+        yield ValueError(f"{name} is compiled as a whole. Use compile_repeated_blocks instead.")
     for module in model.modules():
         own = vars(module)
         groups = "group_offloading" in getattr(own.get("_diffusers_hook"), "hooks", ())

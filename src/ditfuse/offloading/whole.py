@@ -34,16 +34,16 @@ class Mover:
         model: Any = self._model()
         with ONE_AT_A_TIME:
             cargo = self.cargo
-            is_leaving = recurse and not self.is_wanted and self._goes_home(convert)
-            if is_leaving or self.is_wanted:
+            goes_home = recurse and not self.is_wanted and self._goes_home(convert)
+            if self.is_wanted:
                 cargo.survey(model)
-            if is_leaving:
-                cargo.keep(False, ())
-            elif self.is_wanted:
                 self.has_sent = True
                 cargo.send_all()
+            elif goes_home and cargo.held:
+                cargo.survey(model)
+                cargo.keep(False, ())
             result = type(model)._apply(model, convert, recurse)
-            for parcel in () if is_leaving or self.is_wanted else cargo.changed(model):
+            for parcel in () if goes_home or self.is_wanted else cargo.changed(model):
                 parcel.image, parcel.homes = None, []  # Its tensors keep whatever they point to.
             return result
 

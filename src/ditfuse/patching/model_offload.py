@@ -103,7 +103,7 @@ def _on_removal(cls: type, stock: Method, name: str) -> Method:
 
 
 def _renewing(cls: type, stock: Method, name: str) -> Method:
-    """A pipeline removes its hooks and makes new ones after each call."""
+    """A pipeline removes its hooks and makes new ones after each call, and to load a LoRA."""
 
     def enable(*args: Any, **kwargs: Any) -> Any:
         token = _is_renewing.set(True)
@@ -116,18 +116,20 @@ def _renewing(cls: type, stock: Method, name: str) -> Method:
 
 
 _OF_HOOKS: dict[str, Wrap] = {"pre_forward": _before_a_call, "detach_hook": _on_removal}
-_METHODS: dict[tuple[str, str], dict[str, Wrap]] = {
-    ("accelerate.hooks", "CpuOffload"): _OF_HOOKS,
-    ("diffusers.modular_pipelines.components_manager", "CustomOffloadHook"): _OF_HOOKS,
-    ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline"): {
-        "enable_model_cpu_offload": _renewing
-    },
+_OF_LOADERS: dict[str, Wrap] = {"_func_optionally_disable_offloading": _renewing}
+_METHODS: dict[str, dict[str, Wrap]] = {
+    "accelerate.hooks:CpuOffload": _OF_HOOKS,
+    "diffusers.modular_pipelines.components_manager:CustomOffloadHook": _OF_HOOKS,
+    "diffusers.pipelines.pipeline_utils:DiffusionPipeline": {"enable_model_cpu_offload": _renewing},
+    "diffusers.loaders.lora_base": _OF_LOADERS,
+    "diffusers.loaders.peft": _OF_LOADERS,
 }
 
 
-def methods() -> Iterator[tuple[type, str, Wrap]]:
+def methods() -> Iterator[tuple[Any, str, Wrap]]:
     """Those to intercept, of the libraries that something else has imported."""
-    for (file, name), wraps in _METHODS.items():
-        if cls := getattr(sys.modules.get(file), name, None):
-            for method, wrap in wraps.items():
-                yield cls, method, wrap
+    for path, wraps in _METHODS.items():
+        file, _, name = path.partition(":")
+        owner = sys.modules.get(file)
+        if owner := getattr(owner, name, None) if name else owner:
+            yield from ((owner, method, wrap) for method, wrap in wraps.items())
