@@ -1,6 +1,7 @@
 """`offload` on real models and pipelines."""
 
 import copy
+import weakref
 
 import accelerate
 import diffusers
@@ -16,6 +17,7 @@ from ditfuse.patching.patcher import offload, patch, unpatch
 from ditfuse.patching.reporting import report
 from ditfuse.patching.verification import verify
 from ditfuse.samples import linears
+from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.relatives import RELATIVES
 from tests.models.rig import tensors_of
@@ -66,6 +68,21 @@ def test_each_family_has_the_bits_of_the_resident_model(name, device):
     counts = report(steps.ours)
     assert counts.fused if device == "cuda" else any("'torch'" in r for r in counts.reasons)
     assert not any("hook" in reason for reason in counts.reasons)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name == "wan" else pytest.mark.slow) for name in AUTOENCODERS],
+)
+def test_a_streamed_vae(name, device):
+    sample = AUTOENCODERS[name].small()
+    stock, ours = (sample.model(torch.bfloat16, device) for _ in range(2))
+    offload(ours.cpu(), memory="4GiB")
+    z, x = (noise(own, torch.bfloat16, device) for own in (sample.latent_shape, sample.pixel_shape))
+    for _ in range(2):
+        assert_same_bits(ours.decode(z).sample, stock.decode(z).sample)
+        assert_same_bits(*(vae.encode(x).latent_dist.parameters for vae in (ours, stock)))
+    assert tenancy_of(ours).tenant.cargo.slots
 
 
 def test_a_unets_levels_are_opened_down_to_its_blocks():
@@ -203,7 +220,9 @@ def test_a_pipeline_draws_the_resident_picture_and_saves_a_stock_one(device, tmp
         loaded = type(part).from_pretrained(tmp_path / name, dtype=torch.bfloat16)
         due = [own.cpu() for own in getattr(stock, name).parameters()]
         assert_same_bits([*loaded.parameters()], due)
+    home = weakref.ref(tenancy_of(ours.vae).tenant.cargo.trunk.homes[0])
     offload(ours, memory="3GiB")
+    assert tenancy_of(ours.vae).tenant.cargo.trunk.homes == [home()]
     assert draw(ours) == draw(stock) and report(ours).budget == 3 * 2**30
     ours.remove_all_hooks()
     assert host.pinned_bytes() == 0 and report(ours).budget is None

@@ -69,7 +69,7 @@ class Cargo:
                 shares[owners[own.data_ptr()] if weights.is_plain(own) else parcel].append(own)
         return [parcel for parcel, tensors in shares.items() if not parcel.take(tensors)]
 
-    def survey(self, model: nn.Module) -> bool:
+    def survey(self, model: nn.Module, anew: bool = False) -> bool:
         """Follows whatever has been done to the model. Says whether anything has."""
         self.settle()
         below = (
@@ -77,7 +77,7 @@ class Cargo:
             for own in weights.modules_of(model, self.blocks)
             for child in own._modules.values()
         )
-        if self.blocks.keys() <= set(below) and not self.changed(model):
+        if not anew and self.blocks.keys() <= set(below) and not self.changed(model):
             return False
         self.link.finish_all()
         blocks = self.blocks_in(model)

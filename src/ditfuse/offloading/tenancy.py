@@ -127,7 +127,7 @@ class Tenancy:
         return {key: value for key, value in state.items() if key not in ours}
 
     def detach_hook(self, model: nn.Module) -> nn.Module:
-        """Leaves the weights on the CPU, in ordinary memory. The caller deletes the attribute."""
+        """Leaves the weights on the CPU, pinned until the caller deletes the attribute."""
         with ONE_AT_A_TIME:
             cargo = self.tenant.cargo
             cargo.settle()
@@ -138,8 +138,6 @@ class Tenancy:
                 gates.remove(model, name)
             gates.remove(model)
             vars(model).pop("__getstate__", None)
-            for parcel in cargo.parcels:
-                parcel.homes = []
             self.budget.tenants.discard(self.tenant)
             nn.Module.cpu(model)
             self.budget.link.empty_cache()
@@ -239,6 +237,9 @@ def begin(
     models: dict[str, nn.Module], denoisers: Collection[str], link: Link, nbytes: int
 ) -> None:
     with ONE_AT_A_TIME:
+        earlier = {
+            model: own.tenant.cargo for model in models.values() if (own := tenancy_of(model))
+        }
         end(models.values())
         names = {model: name for name, model in reversed(models.items())}
         shared = Budget(link, nbytes)
@@ -252,8 +253,9 @@ def begin(
         )
         # Denoisers come first, in case that not all can be pinned.
         for model, name in sorted(names.items(), key=lambda item: item[1] not in denoisers):
-            tenant = Tenant(name, _cargo(link, nbytes, shared.fixed), name in denoisers)
-            tenancy = Tenancy(model, tenant, shared)
-            tenancy.survey()
-            tenancy.close_gates()
+            cargo = _cargo(link, nbytes, shared.fixed)
+            if (old := earlier.pop(model, None)) and old.link.device == link.device:
+                cargo.trunk, cargo.blocks = old.trunk, old.blocks  # They are pinned already.
+            cargo.survey(model, anew=True)
+            Tenancy(model, Tenant(name, cargo, name in denoisers), shared).close_gates()
         link.empty_cache()
