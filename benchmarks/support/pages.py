@@ -26,6 +26,7 @@ PAGES = {
         "newest_": "benchmarks-pipelines-newest.json",
     },
     "benchmarks-weights.md": {"": "benchmarks-weights.json"},
+    "offloading.md": {"": "benchmarks-offloading.json"},
 }
 # The kinds of cases that are stored together, so that each group can be run alone.
 _GROUPS = {

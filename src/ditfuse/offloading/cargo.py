@@ -116,9 +116,13 @@ class Cargo:
     def send_all(self) -> None:
         """As `to(device)`, but nothing waits for the uploads before `running` or `settle` does."""
         self.resident = set(self.blocks.values())
-        for parcel in self.parcels:
-            if parcel.image is None:
-                parcel.send()
+        if self.trunk.image is None:
+            self.trunk.send()
+        # One allocation, made during that upload: PyTorch would round each up to 2 MiB.
+        due = [own for own in self.blocks.values() if own.image is None]
+        sizes = [own.nbytes for own in due]
+        for parcel, buffer in zip(due, self.link.allocate(sum(sizes)).split_with_sizes(sizes)):
+            parcel.send(buffer)
         for parcel in self.parcels:
             parcel.point_to_image()
 

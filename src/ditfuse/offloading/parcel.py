@@ -36,6 +36,7 @@ def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
 
 def _view(buffer: Tensor, start: int, like: Tensor) -> Tensor:
     """It has a storage of its own, so that saving it saves nothing else."""
+    start += int(buffer.storage_offset())
     storage = buffer.untyped_storage()[start : start + like.nbytes]
     with torch.inference_mode(like.is_inference()):
         view = torch.empty(0, dtype=like.dtype, device=buffer.device)
