@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import ditfuse
 from benchmarks.support import pages
-from ditfuse.offloading import tenancy
+from ditfuse.offloading import admission
 from ditfuse.patching.family import TABLE
 from tests.docs import tables
 from tests.models.ranks import run_on_two_ranks
@@ -40,7 +40,7 @@ def code_blocks(page):
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(tenancy, "link_to", lambda device: SimulatedLink())
+        monkeypatch.setattr(admission, "link_to", lambda device: SimulatedLink())
     script = tmp_path / "page.py"  # A file, because recipes and kernels read their own source.
     script.write_text("\n".join(code_blocks(page)))
     assert "ditfuse" in script.read_text()

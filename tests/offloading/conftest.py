@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from ditfuse.offloading import budget, host, link, tenancy
+from ditfuse.offloading import admission, budget, cargo, host, link
 from ditfuse.offloading.link import Link
 from ditfuse.runtime.choice import backend
 from tests.offloading.simulation import POISON, SimulatedLink
@@ -36,9 +36,9 @@ def uploads(device, monkeypatch):
         monkeypatch.setattr(Link, "upload", _slow_and_poisoned(Link.upload, sizes))
     else:
         monkeypatch.setattr(SimulatedLink, "uploads", sizes)
-        for module in (link, tenancy):
+        for module in (link, admission):
             monkeypatch.setattr(module, "link_to", lambda device: SimulatedLink())
-    monkeypatch.setattr(tenancy, "WHOLE", 0)
+    monkeypatch.setattr(cargo, "WHOLE", 0)
     monkeypatch.setattr(host, "_ALL", weakref.WeakSet())
     yield sizes
     if device == "cuda":  # A test may have interrupted the line that lifts the cap.

@@ -19,7 +19,7 @@ class Stage:
         names = ("text_encoder", "transformer", "controlnet", "vae")
         self.components = {name: Toy(20, width).requires_grad_(False) for name in names}
         for model in self.components.values():
-            model.blocks[9].register_forward_hook(self._use)
+            model.blocks[9].register_forward_hook(lambda block, x, y: self.use(len(y)))
         if device == "cuda":
             torch.nn.Linear(8, 8, device=device)(torch.ones(2, 8, device=device))  # Its workspace.
             torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
@@ -28,11 +28,11 @@ class Stage:
         offload(self, memory=self.budget)
         self.link = tenancy_of(self.components["vae"]).budget.link
 
-    def _use(self, block, arguments, y):
+    def use(self, blocks):
         if self.device == "cuda":
-            torch.empty(len(y) * self.unit, dtype=torch.uint8, device="cuda")
+            torch.empty(blocks * self.unit, dtype=torch.uint8, device="cuda")
         else:
-            self.link.use(len(y) * self.unit)
+            self.link.use(blocks * self.unit)
 
     def run(self, *names, rows=2):
         for name in names:
@@ -115,3 +115,12 @@ def test_activations_that_do_not_fit_get_a_clear_error_and_harm_no_later_call(st
     stage.picture(1)
     assert stage.peak() <= stage.budget
     assert stage.device == "cpu" or torch.cuda.get_per_process_memory_fraction() == 1
+
+
+def test_what_other_code_leaves_in_the_cache_is_not_taken_for_a_need(stage):
+    stage = stage(20)
+    stage.run(*["transformer"] * 4)
+    resident = stage.resident()
+    stage.use(10)
+    stage.run(*["transformer"] * 3)
+    assert stage.resident() == resident

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import itertools
+import os
 import pickle
 import sys
 import weakref
@@ -19,6 +20,9 @@ from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.patcher import offload, unpatch
 from tests.offloading.toy import Block, Toy, Twins
 from tests.support.bits import assert_same_bits
+
+STRIDE = int(os.environ.get("STRIDE", "53"))
+"""Every so many lines of a call are interrupted."""
 
 pytestmark = pytest.mark.usefixtures("keep")
 
@@ -108,8 +112,11 @@ def test_data_that_is_put_aside_and_back_keeps_its_values(device):
     twins.assert_same()
 
 
-def test_tied_weights_stay_tied(device):
-    twins = Twins(device, tie)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_tied_weights_stay_tied(device, when):
+    twins = Twins(device, tie) if when == "before" else Twins(device)
+    twins.assert_same(3)
+    twins.both(CHANGES["an edit through data"] if when == "after" else id), twins.both(tie)
     twins.assert_same()
     twins.both(lambda model: (model.blocks[5].up.weight.data.neg_(), model.last.bias.data.add_(1)))
     twins.assert_same()
@@ -200,7 +207,7 @@ def test_ctrl_c_at_any_line_loses_nothing(device):
         tenancy = tenancy_of(twins.ours)
         tenancy.budget.forget(tenancy.tenant)
         with torch.no_grad():  # It also restores the mode, which an interrupt may leave changed.
-            sys.settrace(interrupt_at(line := line + 53))
+            sys.settrace(interrupt_at(line := line + STRIDE))
             try:
                 interrupted = twins.ours(twins.x) is None
             except KeyboardInterrupt:

@@ -56,10 +56,10 @@ class Tenant:
 
 
 class Budget:
-    def __init__(self, link: Link, nbytes: int) -> None:
+    def __init__(self, link: Link, nbytes: int, fixed: dict[int, Tensor]) -> None:
         self.link, self.nbytes = link, nbytes
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
-        self.fixed: dict[int, Tensor] = {}
+        self.fixed = fixed
         """The weights that several models share, which stay on the device."""
         link.empty_cache()
         self._foreign = self._beside_weights()
@@ -99,7 +99,7 @@ class Budget:
             self.plan_anew()
             if (cap := self._make_room(tenant, company, need, stays)) is None:
                 self._planned = basis, need
-        pressure = cap and self.link.pressure()
+        pressure, before = cap and self.link.pressure(), self._beside_weights()
         try:
             with self.link.capped(cap) if cap else contextlib.nullcontext(), tenant.cargo.running():
                 yield
@@ -108,7 +108,8 @@ class Budget:
             if cap is None:
                 raise
             raise torch.OutOfMemoryError(self._too_small(tenant)) from error
-        need = self._beside_weights() - self._standing
+        after = self._beside_weights()  # What other code has reserved since the plan is no need.
+        need = min(after - self._standing, after - before + tenant.need)
         if pressure and pressure != (since := self.link.pressure()):
             need = self.nbytes  # Without the cap, it would have taken more than it has.
             if pressure[1] != since[1]:
@@ -120,8 +121,9 @@ class Budget:
     def _too_small(self, tenant: Tenant) -> str:
         return (
             f"{in_gib(self.nbytes)} is too little for this call of {tenant.name}, with only "
-            f"{in_gib(tenant.load.least)} of weights on the GPU. It needs more memory, a smaller "
-            "picture or batch, or for a VAE enable_tiling()."
+            f"{in_gib(tenant.load.least)} of weights on the GPU, and "
+            f"{in_gib(self._standing - self._foreign)} of other tensors. It needs more memory, a "
+            "smaller picture or batch, or for a VAE enable_tiling()."
         )
 
     def forget(self, tenant: Tenant) -> None:

@@ -1,6 +1,7 @@
 """`Cargo`: one model's weights, as a parcel for each block and one for the rest, its trunk."""
 
 import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Collection, Container, Iterator
@@ -12,6 +13,8 @@ from ditfuse.offloading import gates, host, weights
 from ditfuse.offloading.link import Link
 from ditfuse.offloading.parcel import Parcel
 
+WHOLE = 2**30
+"""A model of at most so many bytes is not worth taking apart."""
 SLOTS = 2
 """One is in use while the other is filled. A deeper prefetch gains nothing."""
 
@@ -22,11 +25,12 @@ ONE_AT_A_TIME = threading.RLock()
 class Cargo:
     """It holds no reference to the model, so that the model can hold it.
 
-    A model of at most `whole` bytes is all trunk. The tensors whose ids are `fixed` never move.
+    A small model is all trunk, unless it is large for the `budget`. The tensors whose ids are
+    `fixed` never move.
     """
 
-    def __init__(self, link: Link, whole: float, fixed: Container[int] = ()) -> None:
-        self.link, self._whole, self._fixed = link, whole, fixed
+    def __init__(self, link: Link, budget: float = math.inf, fixed: Container[int] = ()) -> None:
+        self.link, self._whole, self._fixed = link, min(WHOLE, budget / 8), fixed
         self.trunk = Parcel(link)
         self.blocks: dict[nn.Module, Parcel] = {}
         """In the order in which they are expected to run."""
@@ -84,13 +88,7 @@ class Cargo:
         for block in self.blocks.keys() - blocks:
             self.blocks[block].recall()
         self.blocks = {block: self.blocks.get(block) or Parcel(self.link) for block in blocks}
-        before = {parcel: parcel.tensors for parcel in self.parcels}
-        changed = self.changed(model)
-        for parcel in changed:  # A tensor may go to another parcel, or leave the model.
-            present, parcel.tensors = parcel.tensors, [*before[parcel], *parcel.tensors]
-            parcel.recall()
-            parcel.tensors = present
-        for parcel in changed:
+        for parcel in self.changed(model):
             parcel.pack()
             host.give_back_freed_memory()
         return True
@@ -180,8 +178,8 @@ class Cargo:
             parcel.point_to_image()
         parcel.arrive()
         addresses = parcel.addresses()
+        self._busy.append(parcel)
         try:
-            self._busy.append(parcel)
             yield
         finally:
             self._busy.remove(parcel)

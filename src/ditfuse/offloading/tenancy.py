@@ -1,28 +1,20 @@
-"""Puts a pipeline's models under a budget, and takes them out again."""
+"""`Tenancy`: takes each call of an offloaded model through its budget."""
 
 import functools
 import weakref
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ditfuse.offloading import budget, gates, weights
-from ditfuse.offloading.budget import Budget, Tenant, load_of
-from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
-from ditfuse.offloading.link import Link, link_to
-from ditfuse.offloading.plan import Call, bytes_in, in_gib
+from ditfuse.offloading import gates, weights
+from ditfuse.offloading.budget import Budget, Tenant
+from ditfuse.offloading.cargo import ONE_AT_A_TIME
+from ditfuse.offloading.plan import Call
 
 HOOK = "_hf_hook"
 """accelerate's name, under which pipelines look for the device, and for a hook to remove."""
-WHOLE = 2**30
-"""A smaller model is not worth streaming, unless it takes more than an eighth of the budget."""
-CONTEXT = 2**29
-"""Left of a GPU's free memory, for the kernels that libraries are yet to load."""
-
 _METHODS = ("encode", "decode")
 
 
@@ -144,118 +136,11 @@ class Tenancy:
         return model
 
 
-def _weakly(
-    tenancy: "weakref.ref[Tenancy]",
-    name: str,
-    module: nn.Module,
-    method: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if (own := tenancy()) is None:
-        return method(*args, **kwargs)
-    return own.call(name, module, method, *args, **kwargs)
+def _weakly(tenancy: Any, name: str, module: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    own = tenancy()
+    return own.call(name, module, method, *args, **kwargs) if own else method(*args, **kwargs)
 
 
 def tenancy_of(model: nn.Module) -> Tenancy | None:
     found = vars(model).get(HOOK)
     return found if isinstance(found, Tenancy) else None
-
-
-def end(models: Iterable[nn.Module]) -> None:
-    for model in models:
-        if tenancy := tenancy_of(model):
-            tenancy.detach_hook(model)
-            del vars(model)[HOOK]
-
-
-def _obstacles(name: str, model: nn.Module) -> Iterator[Exception]:
-    call = model._compiled_call_impl
-    if getattr(call, "inner", call) or "_orig_mod" in model._modules:
-        yield ValueError(f"{name} is compiled as a whole. Use compile_repeated_blocks instead.")
-    for module in model.modules():
-        own = vars(module)
-        groups = "group_offloading" in getattr(own.get("_diffusers_hook"), "hooks", ())
-        if groups or (HOOK in own and not (module is model and tenancy_of(model))):
-            remedy = (
-                "Load it anew, without group offloading"
-                if groups
-                else "Call remove_all_hooks() first"
-            )
-            yield ValueError(f"{name} is already offloaded in another way. {remedy}.")
-    for tensor in weights.tensors_of(model):
-        if tensor.is_meta:
-            yield ValueError(
-                f"{name} has weights on the meta device. Load it without a device_map."
-            )
-        if not (weights.is_plain(tensor) or weights.inside(tensor)):
-            yield TypeError(
-                f"{name} has a weight of type {type(tensor).__name__}, which offload cannot move. "
-                "Use patch with enable_model_cpu_offload()."
-            )
-
-
-def _least(model: nn.Module, cargo: Cargo) -> int:
-    blocks = cargo.blocks_in(model)
-    trunk = sum(
-        own.nbytes for own in set(weights.tensors_of(model, blocks)) if weights.is_plain(own)
-    )
-    return load_of(trunk, [*map(weights.size_of, blocks)]).least
-
-
-def checked(models: dict[str, nn.Module], memory: object, device: Any) -> tuple[Link, int]:
-    """The link and the budget in bytes. It raises whatever stands in the way, and moves nothing."""
-    asked = None if memory is None else bytes_in(memory)
-    for name, model in models.items():
-        for error in _obstacles(name, model):
-            raise error
-    if (link := link_to(device)) is None:
-        raise RuntimeError(
-            f"offload needs a CUDA or ROCm GPU, and PyTorch finds none as {device!r}"
-        )
-    tensors = {own for model in models.values() for own in weights.tensors_of(model)}
-    leaving = sum(own.nbytes for own in tensors if own.is_cuda and weights.is_plain(own))
-    free = max(link.room() + leaving - CONTEXT, 0)
-    nbytes = int(min(asked or free, free))
-    for name, model in models.items():
-        if (least := _least(model, _cargo(link, nbytes)) + budget.MARGIN) > nbytes:
-            given = (
-                f"memory is {in_gib(nbytes)}" if nbytes == asked else f"{in_gib(nbytes)} is free"
-            )
-            raise ValueError(
-                f"{given}, but {name} needs {in_gib(least)} and room for its activations"
-            )
-    return link, nbytes
-
-
-def _cargo(link: Link, nbytes: int, fixed: Collection[int] = ()) -> Cargo:
-    return Cargo(link, min(WHOLE, nbytes / 8), fixed)
-
-
-def begin(
-    models: dict[str, nn.Module], denoisers: Collection[str], link: Link, nbytes: int
-) -> None:
-    with ONE_AT_A_TIME:
-        earlier = {
-            model: own.tenant.cargo for model in models.values() if (own := tenancy_of(model))
-        }
-        end(models.values())
-        names = {model: name for name, model in reversed(models.items())}
-        shared = Budget(link, nbytes)
-        owned = [{id(own): own for own in weights.tensors_of(model)} for model in names]
-        counts = Counter(key for tensors in owned for key in tensors)
-        shared.fixed.update(
-            (key, own)
-            for tensors in owned
-            for key, own in tensors.items()
-            if counts[key] > 1 and weights.is_plain(own)
-        )
-        # Denoisers come first, in case that not all can be pinned.
-        for model, name in sorted(names.items(), key=lambda item: item[1] not in denoisers):
-            cargo = _cargo(link, nbytes, shared.fixed)
-            if (old := earlier.pop(model, None)) and old.link.device == link.device:
-                cargo.trunk, cargo.blocks = old.trunk, old.blocks  # They are pinned already.
-            cargo.survey(model, anew=True)
-            Tenancy(model, Tenant(name, cargo, name in denoisers), shared).close_gates()
-        link.empty_cache()

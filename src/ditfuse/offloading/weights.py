@@ -61,8 +61,12 @@ def modules_of(module: nn.Module, without: Container[nn.Module] = ()) -> list[nn
     return found
 
 
-def size_of(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in set(tensors_of(module)) if is_plain(tensor))
+def size_of(module: nn.Module, without: Container[nn.Module] = ()) -> int:
+    return sum(tensor.nbytes for tensor in set(tensors_of(module, without)) if is_plain(tensor))
+
+
+def has_diffusers_hook(module: nn.Module, name: str) -> bool:
+    return name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
 
 
 def _repeated(parent: nn.Module) -> set[nn.Module]:

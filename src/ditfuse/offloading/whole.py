@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ditfuse.offloading import tenancy
 from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
 from ditfuse.offloading.link import Link
 
@@ -22,7 +21,7 @@ class Mover:
     """
 
     def __init__(self, model: nn.Module, link: Link) -> None:
-        self._model, self.cargo = weakref.ref(model), Cargo(link, tenancy.WHOLE)
+        self._model, self.cargo = weakref.ref(model), Cargo(link)
         self.is_wanted = False
         """A hook is about to move the model to the device, and will then see to the waiting."""
         self.has_sent = False

@@ -15,6 +15,7 @@ from torch import nn
 
 from ditfuse.offloading import link, whole
 from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
+from ditfuse.offloading.weights import has_diffusers_hook
 from ditfuse.patching import forwards
 from ditfuse.patching.family import TABLE
 from ditfuse.patching.forwards import MARK, Method, Wrap
@@ -28,9 +29,9 @@ _is_renewing = ContextVar("ditfuse_renewing_hooks", default=False)
 
 
 def _mover(hook: Any, model: nn.Module) -> whole.Mover | None:
-    own = vars(model)
-    groups = "group_offloading" in getattr(own.get("_diffusers_hook"), "hooks", ())
-    if groups or not (model in SERVED or MARK in own):
+    if has_diffusers_hook(model, "group_offloading") or not (
+        model in SERVED or MARK in vars(model)
+    ):
         return None
     mover, device = whole.mover_of(model), torch.device(hook.execution_device)
     if mover and device in (mover.cargo.link.device, torch.device(mover.cargo.link.device.type)):
@@ -54,11 +55,6 @@ def _reads_blocks_in_turn(model: nn.Module) -> bool:
     )
 
 
-def _casts(model: nn.Module) -> bool:
-    hooks = (getattr(vars(own).get("_diffusers_hook"), "hooks", ()) for own in model.modules())
-    return any("layerwise_casting" in own for own in hooks)
-
-
 def _run_once(model: nn.Module, cargo: Cargo, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     vars(model)["_old_forward"] = forward
     with ONE_AT_A_TIME, cargo.running():
@@ -77,7 +73,10 @@ def _before_a_call(cls: type, stock: Method, name: str) -> Method:
                 # Without arguments, it is only a request to move the model.
                 is_call = bool(args or kwargs) and "_old_forward" in vars(model)
                 if mover.has_sent:
-                    mover.casts = _casts(model)
+                    casts = (
+                        has_diffusers_hook(own, "layerwise_casting") for own in model.modules()
+                    )
+                    mover.casts = any(casts)
                     overlaps = is_call and bool(cargo.blocks) and _reads_blocks_in_turn(model)
                 if overlaps or (is_call and mover.casts and not cargo.is_running):
                     forward = vars(model)["_old_forward"]

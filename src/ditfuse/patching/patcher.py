@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from ditfuse.offloading import tenancy, whole
+from ditfuse.offloading import admission, whole
 from ditfuse.patching import model_offload, search
 from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
@@ -68,8 +68,7 @@ def offload(
     parts = search.parts_of(pipeline_or_model)
     if not parts:
         raise search.unknown(pipeline_or_model)
-    link, nbytes = tenancy.checked(parts, memory, device)
-    tenancy.begin(parts, search.denoisers_of(pipeline_or_model), link, nbytes)
+    admission.begin(parts, search.denoisers_of(pipeline_or_model), memory, device)
     found = search.search(pipeline_or_model)
     if not all(MARK in vars(own) for own in (*found.models, *found.processors.values())):
         patch(pipeline_or_model)
@@ -82,7 +81,7 @@ def unpatch(pipeline_or_model: Target) -> Target:
     All hooks stay in place.
     """
     found, parts = search.search(pipeline_or_model), search.parts_of(pipeline_or_model).values()
-    tenancy.end(parts)
+    admission.end(parts)
     for part in parts:
         model_offload.SERVED.discard(part)
         whole.release(part)
