@@ -2,6 +2,7 @@
 
 import torch
 
+from ditfuse.offloading import checksum
 from ditfuse.ops.block_formats import FORMATS
 from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
 from ditfuse.ops.channel.group_norm import group_norm
@@ -33,6 +34,7 @@ def _ops_of_recipes():
     for per_row in (True, False):
         QUANTISE((noise(3, 7, 1100), per_row, 0.0, 1e30), (None, None))
     LOW_RANK((noise(37, 72), noise(37, 44), noise(72, 44), (4, 40), (1.0, 0.5)), (None,))
+    checksum.by_kernel(torch.zeros(checksum.ROW + 64, dtype=torch.int64).cuda())
 
 
 if __name__ == "__main__":

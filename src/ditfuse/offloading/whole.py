@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
 from ditfuse.offloading.link import Link
+from ditfuse.offloading.weights import has_diffusers_hook, modules_of
 
 _APPLY = "_apply"
 
@@ -38,6 +39,8 @@ class Mover:
                 cargo.survey(model)
                 self.has_sent = True
                 cargo.send_all()
+                modules = modules_of(model)
+                self.casts = any(has_diffusers_hook(own, "layerwise_casting") for own in modules)
             elif goes_home and cargo.held:
                 cargo.survey(model)
                 cargo.keep(False, ())

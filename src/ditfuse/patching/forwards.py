@@ -4,8 +4,6 @@ The method is replaced on the class, because only a class's method learns which 
 on. One stored on a module would run that module's weights in a shallow copy too, and would keep
 them alive through a reference cycle. Our function runs the stock one for any module without MARK,
 so unpatched models are not affected. PyTorch's own classes are never touched.
-
-Only this file knows where accelerate and diffusers keep the forward that their hooks wrap.
 """
 
 import functools

@@ -3,11 +3,11 @@
 Their hooks stay in place and decide what moves when. Only the moves themselves are ours.
 """
 
-import functools
 import sys
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,17 +72,11 @@ def _before_a_call(cls: type, stock: Method, name: str) -> Method:
                 result = stock(hook, model, *args, **kwargs)
                 # Without arguments, it is only a request to move the model.
                 is_call = bool(args or kwargs) and "_old_forward" in vars(model)
-                if mover.has_sent:
-                    casts = (
-                        has_diffusers_hook(own, "layerwise_casting") for own in model.modules()
-                    )
-                    mover.casts = any(casts)
-                    overlaps = is_call and bool(cargo.blocks) and _reads_blocks_in_turn(model)
+                if mover.has_sent and is_call and cargo.blocks:
+                    overlaps = _reads_blocks_in_turn(model)
                 if overlaps or (is_call and mover.casts and not cargo.is_running):
-                    forward = vars(model)["_old_forward"]
-                    vars(model)["_old_forward"] = functools.partial(
-                        _run_once, model, cargo, forward
-                    )
+                    own = vars(model)
+                    own["_old_forward"] = partial(_run_once, model, cargo, own["_old_forward"])
                 return result
             finally:
                 mover.is_wanted = False
