@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from ditfuse.cli import picture
+from ditfuse.cli import demo, picture
 from ditfuse.cli.main import main
 from ditfuse.models.denoisers import flux2
 from ditfuse.models.vae import kl
@@ -146,3 +146,9 @@ def test_the_picture_within_a_budget(monkeypatch, capsys):
     assert "picture's bytes identical: yes" in printed and "Offloaded within 1.00 GiB" in printed
     assert main(["demo", "--memory", "1MiB"]) == 2
     assert "needs" in capsys.readouterr().err
+
+
+def test_a_family_that_does_not_fit_is_not_sent_to_an_option_that_it_refuses(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "on_random_weights", Mock(side_effect=torch.OutOfMemoryError))
+    assert main(["demo", "--family", "flux"]) == 2
+    assert capsys.readouterr().err.endswith("; --family wan is the smallest\n")

@@ -94,6 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except torch.OutOfMemoryError:
         remedy = "give it more --memory" if given.memory else "try --memory 6GiB"
+        remedy = "--family wan is the smallest" if given.family else remedy
         print(f"ditfuse: it does not fit this GPU; {remedy}", file=sys.stderr)
         return 2
     return 0 if identical else 1
