@@ -6,6 +6,7 @@ The contenders run one after another, since the host cannot hold a pinned copy f
 import functools
 import gc
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,7 @@ class _Case:
             times.append(timing.wall_time(lambda: outputs.append(self.call(target))))
             outputs[-1] = all(map(same_bits, comparable(outputs[-1]), due))
         return {
-            "ms": 1e3 * sorted(timed := times[warm_ups:])[len(timed) // 2],
+            "ms": 1e3 * statistics.median(times[warm_ups:]),
             "first_s": times[0],
             "same_bits": all(outputs),
             "allocated_bytes": torch.cuda.max_memory_allocated(),
@@ -97,12 +98,9 @@ class BudgetCase(_Case):
         return found | {"groups": {name: self._in_groups(due, own) for name, own in GROUPS.items()}}
 
     def _within(self, target: Any, due: list[Any], gib: int) -> dict[str, Any]:
-        found, upload, sizes = (
-            self.measure(offload(target, memory=gib * 2**30), due, 3),
-            Link.upload,
-            [],
-        )
+        found = self.measure(offload(target, memory=gib * 2**30), due, warm_ups=3)
         found["reserved_bytes"] -= found["reserved_before"]
+        upload, sizes = Link.upload, []
 
         def counted(copies: Any) -> Iterator[Any]:
             for copy in copies:

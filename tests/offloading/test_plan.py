@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ditfuse.offloading.plan import Call, Load, Needs, bytes_in, residents, spread
+from ditfuse.offloading.plan import Load, Needs, Workload, bytes_in, residents, spread
 
 LOADS = st.lists(
     st.builds(Load, st.integers(0, 50), st.lists(st.integers(1, 30), max_size=40)),
@@ -60,7 +60,7 @@ def test_any_share_of_the_blocks_lies_evenly_and_includes_the_last(count, share)
 
 
 def test_needs_are_measured_twice_and_then_only_grow():
-    needs, call = Needs(), Call("forward", (100, 10))
+    needs, call = Needs(), Workload("forward", (100, 10))
     seen = []
     for need in (900, 300, 200, 400):
         seen.append((needs.is_measured(call), needs.of(call, True)))
@@ -71,8 +71,8 @@ def test_needs_are_measured_twice_and_then_only_grow():
 
 def test_a_new_size_is_bounded_by_the_square_of_its_growth():
     needs = Needs()
-    needs.note(Call("forward", (100, 10)), 50)
+    needs.note(Workload("forward", (100, 10)), 50)
     sizes = [(50, 10), (200, 10), (100, 30), (100,)]
-    assert [needs.of(Call("forward", own), True) for own in sizes] == [50, 200, 450, math.inf]
-    assert needs.of(Call("decode", (100, 10)), True) == math.inf
-    assert needs.of(Call("forward", (50, 10)), False) == math.inf
+    assert [needs.of(Workload("forward", own), True) for own in sizes] == [50, 200, 450, math.inf]
+    assert needs.of(Workload("decode", (100, 10)), True) == math.inf
+    assert needs.of(Workload("forward", (50, 10)), False) == math.inf

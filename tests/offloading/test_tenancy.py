@@ -20,7 +20,7 @@ from ditfuse.samples import linears
 from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.relatives import RELATIVES
-from tests.models.rig import tensors_of
+from tests.offloading.pair import Pair
 from tests.offloading.toy import Toy, Twins
 from tests.support.bits import assert_same_bits
 from tests.support.pipeline import draw, tiny_pipeline
@@ -28,7 +28,7 @@ from tests.support.pipeline import draw, tiny_pipeline
 pytestmark = pytest.mark.usefixtures("keep", "recipes")
 
 
-class Steps:
+class Steps(Pair):
     """A resident stock denoiser, and the same offloaded."""
 
     def __init__(self, sample, device, prepare=lambda model: None, blocks=6):
@@ -39,18 +39,10 @@ class Steps:
         offload(self.ours.cpu(), memory="4GiB")
         self.cargo = tenancy_of(self.ours).tenant.cargo
 
-    def both(self, change):
-        for model in (self.stock, self.ours):
-            torch.manual_seed(0)
-            change(model)
-
     def assert_same(self, calls=3):
-        for _ in range(calls):
-            due = tensors_of(self.stock(**copy.deepcopy(self.inputs)))
-            assert all(own.isfinite().all() for own in due)
-            assert_same_bits(tensors_of(self.ours(**copy.deepcopy(self.inputs))), due)
+        results = [self.assert_same_output(self.inputs) for _ in range(calls)]
         assert self.cargo.slots
-        return due[0]
+        return results[-1]
 
 
 _USUAL = ("flux2", "sdxl", "dit")
@@ -89,7 +81,7 @@ def test_a_unets_levels_are_opened_down_to_its_blocks():
     with torch.device("meta"):
         unet = diffusers.UNet2DConditionModel(**SAMPLES["sdxl"].config).to_empty(device="meta")
     with pytest.MonkeyPatch.context() as as_if_real:
-        as_if_real.setattr(weights, "is_plain", lambda tensor: True)
+        as_if_real.setattr(weights, "is_movable", lambda tensor: True)
         blocks = weights.blocks_of(unet)
     kinds = [type(block).__name__ for block in blocks]
     assert (kinds.count("BasicTransformerBlock"), kinds.count("ResnetBlock2D")) == (70, 17)

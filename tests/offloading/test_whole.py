@@ -1,6 +1,5 @@
 """The offloading of whole models that accelerate and diffusers do, under `patch`."""
 
-import copy
 import gc
 from unittest.mock import Mock
 
@@ -17,7 +16,7 @@ from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.samples import linears
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
-from tests.models.rig import tensors_of
+from tests.offloading.pair import Pair
 from tests.offloading.test_tenancy import WEIGHTS
 from tests.support.bits import assert_same_bits
 from tests.support.pipeline import draw, tiny_pipeline
@@ -25,7 +24,7 @@ from tests.support.pipeline import draw, tiny_pipeline
 pytestmark = pytest.mark.usefixtures("uploads", "recipes")
 
 
-class Hooked:
+class Hooked(Pair):
     """A resident stock model, and a patched one that a hook moves."""
 
     def __init__(self, sample, device, prepare=lambda model: None):
@@ -38,18 +37,9 @@ class Hooked:
         where = torch.device("cuda:0") if device == "cuda" else "cpu"
         _, self.hook = accelerate.cpu_offload_with_hook(patch(self.ours), where)
 
-    def both(self, change):
-        for model in (self.stock, self.ours):
-            torch.manual_seed(0)
-            change(model)
-
     def assert_same(self, calls=2):
         for _ in range(calls):
-            got, due = (
-                tensors_of(m(**copy.deepcopy(self.inputs))) for m in (self.ours, self.stock)
-            )
-            assert due[0].isfinite().all()
-            assert_same_bits(got, due)
+            self.assert_same_output(self.inputs)
 
     @property
     def cargo(self):

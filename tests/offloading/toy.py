@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ditfuse.patching.patcher import offload
+from tests.offloading.pair import Pair
 from tests.support.bits import assert_same_bits
 
 
@@ -33,20 +34,15 @@ class Toy(nn.Module):
         return self.last(x)
 
 
-class Twins:
+class Twins(Pair):
     """A resident model and an offloaded one. `both` does the same to each."""
 
-    def __init__(self, device, prepare=lambda model: None, memory="4GiB"):
+    def __init__(self, device, prepare=lambda model: None):
         model = Toy().requires_grad_(False)
         self.stock, self.ours = copy.deepcopy(model).to(device), model
         self.device, self.x = device, torch.randn(5, 96, device=device)
         self.both(prepare)
-        offload(self.ours, memory=memory)
-
-    def both(self, change):
-        for model in (self.stock, self.ours):
-            torch.manual_seed(1)
-            change(model)
+        offload(self.ours, memory="4GiB")
 
     def assert_same(self, calls=2, **options):
         for _ in range(calls):

@@ -30,7 +30,7 @@ def _check_model(name: str, model: nn.Module) -> None:
     for tensor in weights.tensors_of(model):
         if tensor.is_meta:
             raise ValueError(f"{name} has weights on the meta device. Load it with no device_map.")
-        if not (weights.is_plain(tensor) or weights.inside(tensor)):
+        if not (weights.is_movable(tensor) or weights.inside(tensor)):
             raise TypeError(
                 f"{name} has a weight of type {type(tensor).__name__}, which offload cannot move. "
                 "Use patch with enable_model_cpu_offload()."
@@ -39,7 +39,7 @@ def _check_model(name: str, model: nn.Module) -> None:
 
 def _budget_for(models: dict[str, nn.Module], asked: int | None, link: Link) -> int:
     tensors = {own for model in models.values() for own in weights.tensors_of(model)}
-    leaving = sum(own.nbytes for own in tensors if own.is_cuda and weights.is_plain(own))
+    leaving = sum(own.nbytes for own in tensors if own.is_cuda and weights.is_movable(own))
     free = max(link.room() + leaving - CONTEXT, 0)
     nbytes = int(min(asked or free, free))
     given = f"memory is {in_gib(nbytes)}" if nbytes == asked else f"{in_gib(nbytes)} is free"
@@ -53,7 +53,7 @@ def _budget_for(models: dict[str, nn.Module], asked: int | None, link: Link) -> 
 
 def _shared_weights(models: Iterable[nn.Module]) -> dict[int, Tensor]:
     counts = Counter(own for model in models for own in set(weights.tensors_of(model)))
-    return {id(own): own for own, count in counts.items() if count > 1 and weights.is_plain(own)}
+    return {id(own): own for own, count in counts.items() if count > 1 and weights.is_movable(own)}
 
 
 def begin(

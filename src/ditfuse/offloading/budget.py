@@ -17,8 +17,8 @@ from torch import Tensor
 from ditfuse.offloading import plan
 from ditfuse.offloading.cargo import Cargo
 from ditfuse.offloading.link import Link
-from ditfuse.offloading.parcel import Parcel
-from ditfuse.offloading.plan import Call, Load, Needs, in_gib
+from ditfuse.offloading.parcel import Parcel, aligned
+from ditfuse.offloading.plan import Load, Needs, Workload, in_gib
 
 SEGMENT = 2**21
 """PyTorch reserves memory in multiples of this."""
@@ -31,8 +31,7 @@ _ALL: "weakref.WeakSet[Budget]" = weakref.WeakSet()
 
 
 def load_of(trunk: int, blocks: list[int]) -> Load:
-    trunk, *blocks = (-(-nbytes // SEGMENT) * SEGMENT for nbytes in (trunk, *blocks))
-    return Load(trunk, blocks)
+    return Load(aligned(trunk, SEGMENT), [aligned(nbytes, SEGMENT) for nbytes in blocks])
 
 
 @dataclass(eq=False)
@@ -86,7 +85,7 @@ class Budget:
         return min(room, self._held() + self.link.room())
 
     @contextlib.contextmanager
-    def running(self, tenant: Tenant, call: Call, extrapolate: bool) -> Iterator[None]:
+    def running(self, tenant: Tenant, call: Workload, extrapolate: bool) -> Iterator[None]:
         """Makes room for a call of that model, and notes what it has needed."""
         company = self._company(tenant)
         tenant.need = tenant.needs.of(call, extrapolate)

@@ -65,12 +65,12 @@ class Cargo:
         found[self.trunk] = weights.tensors_of(model, self.blocks)
         owners: dict[int, Parcel] = {}
         for parcel, tensors in found.items():
-            for address in {own.data_ptr() for own in tensors if weights.is_plain(own)}:
+            for address in {own.data_ptr() for own in tensors if weights.is_movable(own)}:
                 owners[address] = self.trunk if address in owners else parcel
         shares: dict[Parcel, list[Tensor]] = {parcel: [] for parcel in found}
         for parcel, tensors in found.items():
             for own in (own for own in tensors if id(own) not in self._fixed):
-                shares[owners[own.data_ptr()] if weights.is_plain(own) else parcel].append(own)
+                shares[owners[own.data_ptr()] if weights.is_movable(own) else parcel].append(own)
         return [parcel for parcel, tensors in shares.items() if not parcel.take(tensors)]
 
     def survey(self, model: nn.Module, anew: bool = False) -> bool:

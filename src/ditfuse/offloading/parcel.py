@@ -15,14 +15,15 @@ from torch import Tensor
 
 from ditfuse.offloading.checksum import checksum
 from ditfuse.offloading.link import Link
-from ditfuse.offloading.weights import Place, as_memory, inside, is_plain, place
+from ditfuse.offloading.weights import Place, as_memory, inside, is_movable, place
+from ditfuse.runtime.launch import ceil_div
 
 ALIGNMENT = 512
 """As PyTorch's allocator has it. Libraries choose their kernels by a weight's alignment."""
 
 
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def aligned(nbytes: int, to: int = ALIGNMENT) -> int:
+    return ceil_div(nbytes, to) * to
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -68,8 +69,9 @@ class Home:
         """Each stretch of its image with its own bytes, and whether they are pinned."""
         if self.pinned:
             yield image, self.pinned.bytes, True
-        for start, view in () if self.pinned else zip(self.starts, self.views):
-            yield image[start : start + view.nbytes], _bytes(view), False
+        else:
+            for start, view in zip(self.starts, self.views):
+                yield image[start : start + view.nbytes], _bytes(view), False
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -119,7 +121,7 @@ class Parcel:
         """Makes these its tensors. Says whether they are just those that it has placed."""
         self.tensors, self._shells = [], []
         for tensor in tensors:
-            (self.tensors if is_plain(tensor) else self._shells).append(tensor)
+            (self.tensors if is_movable(tensor) else self._shells).append(tensor)
         places = set(map(place, self.tensors))
         if self.image is not None:
             return places == self.image.homes.keys()
@@ -194,7 +196,7 @@ class Parcel:
         self._point(self.image.homes)
         start, nbytes = self.image.buffer.data_ptr(), len(self.image.buffer)
         for tensor in present:
-            if is_plain(tensor) and 0 <= tensor.data_ptr() - start < nbytes:
+            if is_movable(tensor) and 0 <= tensor.data_ptr() - start < nbytes:
                 tensor.data = tensor.clone()
         self.check()
 

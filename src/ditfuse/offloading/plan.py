@@ -73,7 +73,7 @@ def residents(loads: Sequence[Load], room: float) -> list[set[int]]:
     return kept
 
 
-class Call(NamedTuple):
+class Workload(NamedTuple):
     kind: Hashable
     """All that is not a size, such as the method and whether a VAE is tiled."""
     sizes: tuple[int, ...]
@@ -84,12 +84,12 @@ class Needs:
     """The memory that a model's calls have reserved beside its weights."""
 
     def __init__(self) -> None:
-        self._known: dict[Call, tuple[float, int]] = {}
+        self._known: dict[Workload, tuple[float, int]] = {}
 
-    def is_measured(self, call: Call) -> bool:
+    def is_measured(self, call: Workload) -> bool:
         return self._known.get(call, (0, 0))[1] >= MEASUREMENTS
 
-    def of(self, call: Call, extrapolate: bool) -> float:
+    def of(self, call: Workload, extrapolate: bool) -> float:
         """Infinite where nothing is known. No more than attention grows, with a size's square."""
         if call in self._known:
             return self._known[call][0]
@@ -100,7 +100,7 @@ class Needs:
                 bounds.append(need * max([1, *growth]) ** 2)
         return min(bounds)
 
-    def note(self, call: Call, need: float) -> None:
+    def note(self, call: Workload, need: float) -> None:
         known, count = self._known.pop(call, (0, 0))
         self._known[call] = need if count < MEASUREMENTS else max(need, known), count + 1
         if len(self._known) > _MOST_CALLS:

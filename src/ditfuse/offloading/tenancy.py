@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ditfuse.offloading import gates, weights
 from ditfuse.offloading.budget import Budget, Tenant
 from ditfuse.offloading.cargo import ONE_AT_A_TIME
-from ditfuse.offloading.plan import Call
+from ditfuse.offloading.plan import Workload
 
 HOOK = "_hf_hook"
 """accelerate's name, under which pipelines look for the device, and for a hook to remove."""
@@ -64,17 +64,17 @@ class Tenancy:
                 t.requires_grad for t in (*given, *model.parameters())
             ):
                 raise RuntimeError(
-                    f"{tenant.name} is offloaded, so it cannot give gradients. Call it under "
+                    f"{tenant.name} is offloaded, so it cannot give gradients. Workload it under "
                     "torch.no_grad(), or end the offloading with ditfuse.unpatch."
                 )
             switches = tuple(key for key, value in vars(model).items() if value is True)
-            call = Call(
+            call = Workload(
                 (name, type(module).__name__, switches), tuple(own.numel() for own in given)
             )
             try:
                 self._open_gates()
                 self.survey()
-                self._place_shared_weights()
+                self._move_shared_weights(self.execution_device)
                 with self.budget.running(tenant, call, extrapolate=name not in _METHODS):
                     if any(own.ndim and own.device != self.execution_device for own in given):
                         args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs))
@@ -89,10 +89,10 @@ class Tenancy:
         return x.to(self.execution_device) if x.ndim else x
 
     @weights.as_memory()
-    def _place_shared_weights(self) -> None:
+    def _move_shared_weights(self, device: torch.device) -> None:
         for tensor in self.budget.fixed.values():
-            if tensor.device != self.execution_device:
-                tensor.data = tensor.to(self.execution_device)
+            if tensor.device != device:
+                tensor.data = tensor.to(device)
 
     def pre_forward(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Pipelines call this to have a model moved. Its calls see to that themselves."""
@@ -101,9 +101,7 @@ class Tenancy:
     def _go_home(self) -> None:
         self.tenant.cargo.keep(False, ())
         self.budget.plan_anew()
-        with weights.as_memory():
-            for tensor in self.budget.fixed.values():
-                tensor.data = tensor.cpu()
+        self._move_shared_weights(torch.device("cpu"))
 
     def _state_of_a_copy(self) -> dict[str, Any]:
         """A copy or pickle is of a model on the CPU, which is not offloaded."""

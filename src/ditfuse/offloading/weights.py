@@ -25,7 +25,7 @@ def place(tensor: Tensor) -> Place:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_movable(tensor: Tensor) -> bool:
     """Whether it is nothing but its memory, so that it moves with its `data`."""
     is_strided = tensor.layout is torch.strided and not tensor.is_quantized
     return type(tensor).__name__ in _PLAIN and is_strided and not tensor.is_meta
@@ -62,7 +62,7 @@ def modules_of(module: nn.Module, without: Container[nn.Module] = ()) -> list[nn
 
 
 def size_of(module: nn.Module, without: Container[nn.Module] = ()) -> int:
-    return sum(tensor.nbytes for tensor in set(tensors_of(module, without)) if is_plain(tensor))
+    return sum(tensor.nbytes for tensor in set(tensors_of(module, without)) if is_movable(tensor))
 
 
 def has_diffusers_hook(module: nn.Module, name: str) -> bool:

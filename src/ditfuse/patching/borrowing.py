@@ -33,13 +33,13 @@ def _movers(module: nn.Module) -> list[Any]:
         hooks, forwards = [hook], [own.get("_old_forward"), own.get("forward")]
     innermost, *wrappers = forwards
     names = (getattr(getattr(own, "func", None), "__qualname__", "") for own in wrappers)
-    is_plain = (
+    only_move = (
         all((type(hook).__module__, type(hook).__name__) in _MOVERS for hook in hooks)
         and not getattr(hook, "io_same_device", False)
         and is_class_forward(innermost, module)
         and all(name.startswith(_WRAPPERS) for name in names)
     )
-    return hooks if is_plain else []
+    return hooks if only_move else []
 
 
 def _kept(tensor: Tensor | None) -> Tensor | None:
