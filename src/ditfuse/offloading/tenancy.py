@@ -64,7 +64,7 @@ class Tenancy:
                 t.requires_grad for t in (*given, *model.parameters())
             ):
                 raise RuntimeError(
-                    f"{tenant.name} is offloaded, so it cannot give gradients. Workload it under "
+                    f"{tenant.name} is offloaded, so it cannot give gradients. Call it under "
                     "torch.no_grad(), or end the offloading with ditfuse.unpatch."
                 )
             switches = tuple(key for key, value in vars(model).items() if value is True)
