@@ -52,7 +52,7 @@ def keep(uploads, monkeypatch):
     def set_share(share):
         def residents(loads, room):
             counts = [len(load.blocks) for load in loads]
-            return [set(budget.plan.spread(n)[: int(n * share)]) for n in counts]
+            return [set(budget.plan.spread([1] * n)[: int(n * share)]) for n in counts]
 
         monkeypatch.setattr(budget.plan, "residents", residents)
 

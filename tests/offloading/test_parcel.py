@@ -149,6 +149,20 @@ def test_a_warm_call_uploads_only_the_streamed_blocks_and_writes_nothing_back(de
     assert [buffer._version for buffer in buffers] == versions
 
 
+def test_small_blocks_share_a_slot(device, keep, uploads):
+    def widen_one(model):
+        model.blocks[4].register_buffer("ballast", model.first.weight.new_ones(96, 6 * 96))
+
+    keep(0)
+    twins, ahead = Twins(device, widen_one), []
+    twins.assert_same(3)
+    twins.ours.first.register_forward_hook(lambda *_: ahead.append(len(uploads)))
+    uploads.clear()
+    twins.assert_same(1)
+    assert ahead == [3] and len(uploads) == 7
+    assert len(tenancy_of(twins.ours).tenant.cargo.slots) == 2
+
+
 def saved_and_loaded(state):
     torch.save(state, file := io.BytesIO())
     assert len(file.getvalue()) < 1.2 * sum(own.nbytes for own in state.values())

@@ -54,9 +54,16 @@ def test_a_plan_fits_and_wastes_less_than_any_streamed_block(loads, spare):
 
 @given(st.integers(2, 100), st.floats(0.05, 1))
 def test_any_share_of_the_blocks_lies_evenly_and_includes_the_last(count, share):
-    kept = sorted(spread(count)[: max(int(count * share), 1)])
+    kept = sorted(spread([1] * count)[: max(int(count * share), 1)])
     assert kept[-1] == count - 1
     assert max(b - a for a, b in pairwise([-1, *kept])) <= 2 * count / len(kept) + 1
+
+
+def test_the_streamed_bytes_lie_evenly_although_the_first_blocks_are_larger():
+    sizes = [2] * 20 + [1] * 40
+    streamed = spread(sizes)[30:]
+    thirds = [sum(sizes[block] for block in streamed if block // 20 == own) for own in range(3)]
+    assert max(thirds) <= 1.3 * min(thirds)
 
 
 def test_needs_are_measured_twice_and_then_only_grow():

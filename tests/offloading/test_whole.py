@@ -7,7 +7,7 @@ import accelerate
 import diffusers
 import pytest
 import torch
-from accelerate.hooks import CpuOffload, remove_hook_from_module
+from accelerate.hooks import CpuOffload, ModelHook, add_hook_to_module, remove_hook_from_module
 
 from ditfuse.offloading import host, whole
 from ditfuse.offloading.cargo import Cargo
@@ -108,6 +108,19 @@ def test_only_what_has_changed_is_copied_back_and_nothing_is_lost(device):
     assert_same_bits(*([own.cpu() for own in m.parameters()] for m in (hooked.ours, hooked.stock)))
 
 
+def test_pytorchs_own_move_runs_only_if_it_has_work(device, monkeypatch):
+    hooked, walks, apply = Hooked(_MODELS["flux2"], device), [], torch.nn.Module._apply
+    hooked.assert_same()
+    monkeypatch.setattr(torch.nn.Module, "_apply", lambda *a: walks.append(1) or apply(*a))
+    hooked.hook.offload(), hooked.assert_same()
+    assert not walks
+    weight = hooked.ours.proj_out.weight
+    weight.grad = torch.ones_like(weight)
+    hooked.hook.offload()
+    assert walks and weight.grad.is_cpu
+    assert hooked.ours.to("cpu", torch.float16).dtype == torch.float16
+
+
 @pytest.mark.parametrize("patched", [True, False], ids=["fused", "not fused"])
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_quantised_weights_take_no_more_room(kind, patched, device, monkeypatch):
@@ -192,6 +205,23 @@ def test_a_pipeline_moves_as_stock_does(device, order, uploads):
     del parts
     ours.remove_all_hooks()
     assert host.pinned_bytes() == 0 and draw(ours.to("cuda")) == draw(stock)
+
+
+@pytest.mark.gpu
+def test_a_pipelines_hooks_are_renewed_only_if_that_changes_them(device):
+    pipeline = patch(tiny_pipeline())
+    pipeline.enable_model_cpu_offload()
+    hook, picture = pipeline.transformer._hf_hook, draw(pipeline)
+    assert pipeline.transformer._hf_hook is hook and _where(pipeline) == ["cpu"] * 3
+    for change in (
+        lambda: remove_hook_from_module(pipeline.vae),
+        lambda: add_hook_to_module(pipeline.vae.decoder, ModelHook()),
+        lambda: setattr(pipeline.vae, "forward", print),
+        lambda: setattr(pipeline, "vae", tiny_pipeline().vae),
+    ):
+        change(), pipeline.maybe_free_model_hooks()
+        assert hook is not (hook := pipeline.transformer._hf_hook)
+        assert draw(pipeline) == picture
 
 
 @pytest.mark.gpu

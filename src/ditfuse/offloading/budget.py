@@ -185,7 +185,7 @@ def _keep_within(tenant: Tenant, room: float) -> float:
     kept: list[Parcel] = []
     for parcel, nbytes in (
         (cargo.trunk, load.trunk),
-        *map(blocks.__getitem__, plan.spread(len(blocks))),
+        *map(blocks.__getitem__, plan.spread(load.blocks)),
     ):
         if parcel.image and nbytes <= room:
             kept.append(parcel)

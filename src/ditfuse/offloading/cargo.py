@@ -16,7 +16,7 @@ from ditfuse.offloading.parcel import Parcel
 WHOLE = 2**30
 """A model of at most so many bytes is not worth taking apart."""
 SLOTS = 2
-"""One is in use while the other is filled. A deeper prefetch gains nothing."""
+"""One is in use while the other is filled. Each takes the largest block, or several small ones."""
 
 ONE_AT_A_TIME = threading.RLock()
 """Held by whoever moves weights or runs a model whose weights move."""
@@ -63,6 +63,8 @@ class Cargo:
         """Gives each parcel its present tensors, and lists those that must be packed anew."""
         found = {own: weights.tensors_of(block) for block, own in self.blocks.items()}
         found[self.trunk] = weights.tensors_of(model, self.blocks)
+        if all(parcel.has_just(tensors) for parcel, tensors in found.items()):
+            return []
         owners: dict[int, Parcel] = {}
         for parcel, tensors in found.items():
             for address in {own.data_ptr() for own in tensors if weights.is_movable(own)}:
@@ -199,12 +201,20 @@ class Cargo:
         if parcel is self.trunk or parcel in self.resident:
             parcel.send()
             return True
-        taken = {own.image.buffer.data_ptr() for own in self._lodgers if own.image}
-        slot = next((slot for slot in self.slots if slot.data_ptr() not in taken), None)
-        if slot is None:
+        room = next(self._gaps(parcel.nbytes), None)
+        if room is None:
             if len(self.slots) >= SLOTS and not even_without_a_slot:
                 return False
-            self.slots.append(slot := self.link.allocate(self._slot_bytes()))
+            self.slots.append(room := self.link.allocate(self._slot_bytes()))
         self._lodgers.append(parcel)
-        parcel.send(slot)
+        parcel.send(room)
         return True
+
+    def _gaps(self, nbytes: int) -> Iterator[Tensor]:
+        """Each slot's rest after its last lodger, if that is so large."""
+        images = [own.image.buffer for own in self._lodgers if own.image]
+        for slot in self.slots:
+            ends = (own.data_ptr() + len(own) - slot.data_ptr() for own in images)
+            start = max((end for end in ends if 0 < end <= len(slot)), default=0)
+            if len(slot) - start >= nbytes:
+                yield slot[start:]

@@ -4,6 +4,8 @@ Each word is stirred with its place in its row, so that no swap or pair of chang
 """
 
 import contextlib
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -26,10 +28,15 @@ def launch_for(count: int) -> Launch:
     return Launch(checksum_kernel, ceil_div(count, ROW), 4, operands, (Integer(count, 64, 64), ROW))
 
 
+@functools.lru_cache(256)
+def _launcher(count: int, device: torch.device) -> Callable[[Sequence[int]], None]:
+    return choice.bind(launch_for(count), device)
+
+
 def by_kernel(words: Tensor) -> Tensor:
     sums = words.new_empty(ceil_div(len(words), ROW))
     with torch.cuda.device_of(words):
-        choice.bind(launch_for(len(words)), words.device)([words.data_ptr(), sums.data_ptr()])
+        _launcher(len(words), words.device)([words.data_ptr(), sums.data_ptr()])
     return sums
 
 

@@ -80,7 +80,7 @@ class Link:
         torch.cuda.synchronize(self.device)
 
     def reserved(self) -> int:
-        return torch.cuda.memory_reserved(self.device)
+        return memory.reserved(self.device)
 
     def empty_cache(self) -> None:
         with torch.cuda.device(self.device):

@@ -8,6 +8,7 @@ whatever a user does to a weight acts on its present value, and is found by look
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import is_
 from typing import Any
 
 import torch
@@ -122,7 +123,13 @@ class Parcel:
         self.tensors, self._shells = [], []
         for tensor in tensors:
             (self.tensors if is_movable(tensor) else self._shells).append(tensor)
-        places = set(map(place, self.tensors))
+        return self.has_just(self.tensors)
+
+    def has_just(self, tensors: list[Tensor]) -> bool:
+        """Whether these are its tensors, and all lie where it has placed them."""
+        if len(tensors) != len(self.tensors) or not all(map(is_, tensors, self.tensors)):
+            return False
+        places = set(map(place, tensors))
         if self.image is not None:
             return places == self.image.homes.keys()
         return places == set().union(*(home.places for home in self.homes))

@@ -49,9 +49,13 @@ class Load(NamedTuple):
         return min(self.trunk + SLOTS * max(self.blocks, default=0), self.total)
 
 
-def spread(count: int) -> list[int]:
-    """An order of blocks, any start of which lies evenly over the model. The last comes first."""
-    return sorted(range(count), key=lambda block: (count - 1 - block) * _GOLDEN % 1)
+def spread(sizes: Sequence[int]) -> list[int]:
+    """An order of blocks. Whichever start of it stays, the others' bytes lie evenly over the model.
+
+    So the link is never short of work. A block of twice the size is half as likely to stream.
+    """
+    draws = [1 - (len(sizes) - 1 - block) * _GOLDEN % 1 for block in range(len(sizes))]
+    return sorted(range(len(sizes)), key=lambda block: -draws[block] * sizes[block])
 
 
 def residents(loads: Sequence[Load], room: float) -> list[set[int]]:
@@ -66,7 +70,7 @@ def residents(loads: Sequence[Load], room: float) -> list[set[int]]:
         for model, every in enumerate(everything)
         for block in sorted(every - kept[model])
     ]
-    for model, block in map(others.__getitem__, spread(len(others))):
+    for model, block in map(others.__getitem__, spread([loads[m].blocks[b] for m, b in others])):
         if loads[model].blocks[block] <= room:
             room -= loads[model].blocks[block]
             kept[model].add(block)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
 from ditfuse.offloading.link import Link
-from ditfuse.offloading.weights import has_diffusers_hook, modules_of
+from ditfuse.offloading.weights import has_diffusers_hook, modules_of, tensors_of
 
 _APPLY = "_apply"
 
@@ -18,7 +18,7 @@ _APPLY = "_apply"
 class Mover:
     """It stands in for the model's `_apply`, in which all of PyTorch's moves and casts end.
 
-    PyTorch's own runs after it, and finds nothing left to move but gradients and unknown weights.
+    PyTorch's own runs after it, if anything is left to do: for gradients and unknown weights.
     """
 
     def __init__(self, model: nn.Module, link: Link) -> None:
@@ -44,6 +44,8 @@ class Mover:
             elif goes_home and cargo.held:
                 cargo.survey(model)
                 cargo.keep(False, ())
+            if (self.is_wanted or goes_home) and _is_done(model, convert):
+                return model
             result = type(model)._apply(model, convert, recurse)
             for parcel in () if goes_home or self.is_wanted else cargo.changed(model):
                 parcel.image, parcel.homes = None, []  # Its tensors keep whatever they point to.
@@ -56,6 +58,20 @@ class Mover:
         """A copy of the model moves as stock."""
         model: Any = self._model()
         return functools.partial, (type(model)._apply, model)
+
+
+@torch.no_grad()
+def _is_done(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> bool:
+    """Whether `_apply` would change nothing. Tensors that are alike are converted alike."""
+    modules, tensors = modules_of(model), tensors_of(model)
+    if any(type(own)._apply is not nn.Module._apply or _APPLY in vars(own) for own in modules[1:]):
+        return False
+    if type(model)._apply is not nn.Module._apply or {*map(type, tensors)} - {Tensor, nn.Parameter}:
+        return False
+    if any(type(own) is nn.Parameter and own.grad is not None for own in tensors):
+        return False
+    kinds = {(own.device, own.dtype, own.stride()): own for own in tensors}
+    return all(convert(own) is own for own in kinds.values())
 
 
 def mover_of(model: nn.Module) -> Mover | None:

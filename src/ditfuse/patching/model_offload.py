@@ -15,7 +15,7 @@ from torch import nn
 
 from ditfuse.offloading import link, whole
 from ditfuse.offloading.cargo import ONE_AT_A_TIME, Cargo
-from ditfuse.offloading.weights import has_diffusers_hook
+from ditfuse.offloading.weights import has_diffusers_hook, modules_of
 from ditfuse.patching import forwards
 from ditfuse.patching.family import TABLE
 from ditfuse.patching.forwards import MARK, Method, Wrap
@@ -25,6 +25,7 @@ from ditfuse.patching.skipping import FAMILIAR_CODE
 SERVED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 """The parts of patched pipelines, since those without a recipe have no mark."""
 
+_SETUP = "_ditfuse_setup"
 _is_renewing = ContextVar("ditfuse_renewing_hooks", default=False)
 
 
@@ -108,12 +109,48 @@ def _renewing(cls: type, stock: Method, name: str) -> Method:
     return enable
 
 
+def _setup(pipeline: Any) -> list[object] | None:
+    """All that a renewal would replace or refuse. None if it has more to do than that."""
+    models = [own for own in pipeline.components.values() if isinstance(own, nn.Module)]
+    if {own.model for own in pipeline._all_hooks} != {*models} or not SERVED.issuperset(models):
+        return None
+    for model in models:
+        for own in modules_of(model):
+            is_hooked = own is not model and "_hf_hook" in vars(own)
+            if is_hooked or has_diffusers_hook(own, "group_offloading"):
+                return None
+    hooked = [vars(own).get(name) for own in models for name in ("_hf_hook", "forward")]
+    return [pipeline.model_cpu_offload_seq, pipeline._offload_device, *models, *hooked]
+
+
+def _keeping_hooks(cls: type, stock: Method, name: str) -> Method:
+    """New hooks would be just like the old, and take the host a twentieth of a quick picture."""
+    renew = _renewing(cls, stock, name)
+
+    def enable(pipeline: Any, /, *args: Any, **kwargs: Any) -> None:
+        hooks = getattr(pipeline, "_all_hooks", ())
+        known = hooks and getattr(hooks[0], _SETUP, None)
+        is_again = known and not args and kwargs == {"device": pipeline._offload_device}
+        if is_again and known == _setup(pipeline):
+            for hook in hooks:
+                hook.offload()
+            torch.cuda.empty_cache()
+        else:
+            renew(pipeline, *args, **kwargs)
+            for hook in pipeline._all_hooks[:1]:
+                setattr(hook, _SETUP, _setup(pipeline))
+
+    return enable
+
+
 _OF_HOOKS: dict[str, Wrap] = {"pre_forward": _before_a_call, "detach_hook": _on_removal}
 _OF_LOADERS: dict[str, Wrap] = {"_func_optionally_disable_offloading": _renewing}
 _METHODS: dict[str, dict[str, Wrap]] = {
     "accelerate.hooks:CpuOffload": _OF_HOOKS,
     "diffusers.modular_pipelines.components_manager:CustomOffloadHook": _OF_HOOKS,
-    "diffusers.pipelines.pipeline_utils:DiffusionPipeline": {"enable_model_cpu_offload": _renewing},
+    "diffusers.pipelines.pipeline_utils:DiffusionPipeline": {
+        "enable_model_cpu_offload": _keeping_hooks
+    },
     "diffusers.loaders.lora_base": _OF_LOADERS,
     "diffusers.loaders.peft": _OF_LOADERS,
 }

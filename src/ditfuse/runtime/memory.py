@@ -26,6 +26,12 @@ def ever_allocated(device: torch.device) -> int:
     return statistics["allocated_bytes"]["all"]["allocated"] if statistics else 0
 
 
+def reserved(device: torch.device) -> int:
+    """As `torch.cuda.memory_reserved`, which takes five times as long to sort all statistics."""
+    statistics = _statistics(device)
+    return statistics["reserved_bytes"]["all"]["current"] if statistics else 0
+
+
 def room(device: torch.device) -> float:
     """The bytes that can surely be allocated, under the process's cap if it has one."""
     if not (statistics := _statistics(device)):
