@@ -13,7 +13,7 @@ _ORIGINALS: dict[type, type] = {}
 
 def name_of(module: object) -> str:
     """The name of its class, or of the class which that is a copy of."""
-    return _ORIGINALS.get(type(module), type(module)).__name__
+    return _ORIGINALS.get(module.__class__, module.__class__).__name__
 
 
 def _renames(a: Any, home: ModuleType, b: Any, source: ModuleType) -> dict[str, str] | None:

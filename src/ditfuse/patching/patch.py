@@ -12,6 +12,7 @@ from ditfuse.patching import forwards, model_offload, search, steps
 from ditfuse.patching.family import Family, Kind
 from ditfuse.patching.forwards import MARK
 from ditfuse.patching.recipe import Recipe
+from ditfuse.patching.record import RECORD
 from ditfuse.patching.skipping import REVIEWED, has_torch_hooks
 from ditfuse.runtime.tally import Tally
 
@@ -101,6 +102,7 @@ class Patch:
         for module in model.modules():
             if vars(module).get(MARK) is self:
                 del vars(module)[MARK]
+            vars(module).pop(RECORD, None)
             forwards.rebind(module)
 
     def _entries(self) -> list[tuple[type, str]]:

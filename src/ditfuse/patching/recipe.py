@@ -1,5 +1,6 @@
 """A recipe is a fused forward for one stock class, and the conditions under which it may run."""
 
+import functools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ditfuse.patching import forwards, steps
 from ditfuse.patching.arguments import Signature, first_parameter
 from ditfuse.patching.forwards import MARK, Method
-from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, has_torch_hooks
+from ditfuse.patching.record import direct
+from ditfuse.patching.skipping import Reviewed, constant_to_dynamo
 from ditfuse.patching.steps import Arguments, Keywords
-from ditfuse.runtime.step import current_step, note_fallback
+from ditfuse.runtime.step import Step, current_step, note_fallback
 
 _RECIPES: dict[tuple[type, str], dict[type | None, "Recipe"]] = {}
 """Each method's recipes by the type of their attention processor, or under None if it has none."""
@@ -40,6 +42,10 @@ class Declined(NamedTuple):
 
     reason: str
     """Empty if the call has nothing to fuse, so that it is no fallback."""
+
+    def note(self, layer: str, module: object) -> None:
+        if self.reason:
+            note(f"{layer or type(module).__name__}: {self.reason}")
 
 
 class Recipe(Reviewed):
@@ -77,13 +83,36 @@ class Recipe(Reviewed):
         _RECIPES.setdefault((self.owner, self.method), {}).update(dict.fromkeys(keys, self))
         return self
 
-    def may_replace(self, module: nn.Module) -> bool:
-        """Whether another recipe may call `fused` in the module's place, which saves host time."""
-        if type(module) is not self.stock_class or "forward" in module.__dict__:
-            return False
-        if has_torch_hooks(module) or module._compiled_call_impl or self.differs(module):
-            return False
-        return not self.processors or type(module.processor) in self._processor_classes
+    def serving(self, module: nn.Module) -> "Recipe":
+        return _RECIPES[self.owner, self.method].get(type(vars(module).get("processor")), self)
+
+    def shortcut(self, module: nn.Module) -> Method:
+        forward = self.stock_class.forward
+        if not (self.layer or MARK in vars(module)):
+            return forwards.stock_of(forward)
+        fits = not self.processors or type(module.processor) in self._processor_classes
+        return self.directly if fits and forwards.is_ours(forward) else forward
+
+    def run(self, module: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Its result, or `Declined`."""
+        if not args and self.first_keyword in kwargs:
+            kwargs = dict(kwargs)
+            args = (kwargs.pop(self.first_keyword),)
+        reason = self.signature.mismatch(args, kwargs)
+        return Declined(reason) if reason else self.fused(module, *args, **kwargs)
+
+    @functools.cached_property
+    def directly(self) -> Method:
+        """The call of a direct module, whose record has vouched for all but the arguments."""
+
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = self.run(module, args, kwargs)
+            if type(result) is not Declined:
+                return result
+            result.note(self.layer, module)
+            return forwards.stock_of(self.stock_class.forward)(module, *args, **kwargs)
+
+        return call
 
     def intercept(self) -> None:
         if self.stock_class is not None:
@@ -91,7 +120,7 @@ class Recipe(Reviewed):
 
 
 def _attempt(
-    recipes: dict[Any, Recipe], module: Any, args: Arguments, kwargs: Keywords, frozen: bool
+    recipes: dict[Any, Recipe], module: Any, args: Arguments, kwargs: Keywords, step: Step | None
 ) -> Any:
     """The result of the recipe, or `Declined`."""
     recipe = recipes.get(None if None in recipes else type(module.processor))
@@ -102,18 +131,17 @@ def _attempt(
     differs = getattr(recipe.owner, recipe.method) is not recipe.sole and (
         recipe.differs(module) if recipe.methods else recipe.outdated()
     )
-    if differs or not (type(module) is recipe.stock_class or recipe.inherited):
+    if differs or not (module.__class__ is recipe.stock_class or recipe.inherited):
         return Declined("its code differs from the code that the recipe restates")
-    if not args and recipe.first_keyword in kwargs:
-        kwargs = dict(kwargs)
-        args = (kwargs.pop(recipe.first_keyword),)
     transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
     if transformed or _is_any_autocast_enabled():
         return Declined(steps.mode_obstacle() or "")
-    reason = recipe.signature.mismatch(args, kwargs)
-    if torch.is_grad_enabled() and not (frozen or reason):
-        reason = steps.gradient_obstacle(module, args, kwargs)
-    return Declined(reason) if reason else recipe.fused(module, *args, **kwargs)
+    may_start = torch.is_grad_enabled() and not (step and step.frozen)
+    if may_start and (reason := steps.gradient_obstacle(module, args, kwargs)):
+        return Declined(reason)
+    if step and recipe.method == "forward" and module._modules:
+        module = direct(module)
+    return recipe.run(module, args, kwargs)
 
 
 def _dispatcher(cls: Any, stock: Method, name: str) -> Method:
@@ -125,18 +153,17 @@ def _dispatcher(cls: Any, stock: Method, name: str) -> Method:
             return stock(self, *args, **kwargs)
         step = None if is_dynamo_compiling() else current_step()
         if step is not None and step.fusing and getattr(cls, name) is forward:
-            result = _attempt(recipes, self, args, kwargs, step.frozen)
+            result = _attempt(recipes, self, args, kwargs, step)
         elif layer or (step is not None and step.fusing is not None):
             return stock(self, *args, **kwargs)  # Nothing is fused, or other code has our place.
         elif step is None or is_compiling():
             reason = _traced_device_obstacle(*steps.devices_of(args, kwargs))
-            result = Declined(reason) if reason else _attempt(recipes, self, args, kwargs, False)
+            result = Declined(reason) if reason else _attempt(recipes, self, args, kwargs, None)
         else:
             return steps.run(self.__dict__[MARK], forward, self, args, kwargs, whole=False)
         if type(result) is not Declined:
             return result
-        if result.reason:
-            note(f"{layer or type(self).__name__}: {result.reason}")
+        result.note(layer, self)
         return stock(self, *args, **kwargs)
 
     return forward

@@ -1,21 +1,24 @@
 """Whether a recipe may do a module's work itself, without calling the module."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.compiler import is_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ditfuse.patching.fingerprint import UNREADABLE, fingerprint_of, place
-from ditfuse.patching.forwards import is_class_forward, stock_of
+from ditfuse.patching.forwards import Method, is_class_forward, stock_of
 
 FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
 ALL_REVIEWED: list["Reviewed"] = []
 REVIEWED: dict[object, "Reviewed"] = {}
 """Each class whose forward has been read."""
+
+_CALL, _CALL_IMPL = nn.Module.__call__, nn.Module._call_impl
 
 Function = TypeVar("Function")
 
@@ -31,7 +34,8 @@ class Reviewed:
 
     `restates` names the other stock functions that this covers, relative to `source` or as
     `module:name`. `reviewed` holds the fingerprints of all that code that are known to be right.
-    A copy holds only for as long as its `original` does.
+    A copy holds only for as long as its `original` does. `quickly` restates the forward for a
+    direct module, in less of the host's time.
     """
 
     def __init__(
@@ -43,9 +47,10 @@ class Reviewed:
         restates: Sequence[str] = (),
         method: str = "forward",
         original: "Reviewed | None" = None,
+        quickly: Method | None = None,
     ) -> None:
         self.stock_class: Any = getattr(source, class_name, None)
-        self.method, self.source = method, source
+        self.method, self.source, self.quickly = method, source, quickly
         # A function of the file, which takes such a module first, may stand for a method.
         is_function = self.stock_class is not None and not hasattr(self.stock_class, method)
         self.owner: Any = source if is_function and hasattr(source, method) else self.stock_class
@@ -97,6 +102,19 @@ class Reviewed:
         home = self.source.__name__.partition(".")[0]
         return self.names[-1].partition(".")[0] if home == "ditfuse" else home
 
+    @property
+    def places(self) -> Iterable[tuple[object, str]]:
+        """Where the code lies that was read."""
+        return zip(self._owners, self._attributes)
+
+    def serving(self, module: nn.Module) -> "Reviewed":
+        """The review that covers that module of its class."""
+        return self
+
+    def shortcut(self, module: nn.Module) -> Method:
+        """The call of that module's direct one."""
+        return self.quickly or self.stock_class.forward
+
     def differs(self, module: nn.Module) -> bool:
         """Whether the module would run other code than was read, through its class or its own."""
         for name in self.methods:
@@ -134,14 +152,15 @@ def runs_unknown_code(module: nn.Module) -> bool:
 def may_skip(module: nn.Module, stock_class: Any) -> bool:
     """Whether calling `module` runs the reviewed forward of `stock_class`, and nothing else.
 
-    Recipes ask before each use, so that no answer can go stale. The usual case takes no other call.
+    A direct module's record has vouched for that. A real one is asked for each use.
     """
-    if type(module) is not stock_class or (reviewed := REVIEWED.get(stock_class)) is None:
+    if type(module) is not stock_class:
+        return getattr(type(module), "restated", False) is stock_class is not None
+    is_usual = stock_class.__call__ is _CALL and stock_class._call_impl is _CALL_IMPL
+    if not (is_usual or is_compiling()):  # Tracers replace those, to note where they are.
         return False
-    if module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl:
+    if (reviewed := REVIEWED.get(stock_class)) is None or module._compiled_call_impl:
         return False
     if stock_class.forward is reviewed.sole and "forward" not in module.__dict__:
-        return not (_global_forward_hooks or _global_forward_pre_hooks)
-    if _global_forward_hooks or _global_forward_pre_hooks or "forward" in module.__dict__:
-        return not is_altered(module)
-    return not reviewed.differs(module)
+        return not has_torch_hooks(module)
+    return not is_altered(module)

@@ -21,8 +21,23 @@ class TestQwen3(Contract):
     family, sample = family_in(TABLE["text.qwen3"]), TEXT_ENCODERS["qwen3"]
 
     @pytest.mark.cpu_only("it launches nothing")
-    def test_a_warm_layer_runs_fewer_python_frames_than_stocks(self):
-        assert_fewer_frames(*self.pair("cpu"), self.sample.inputs(8, "cpu"))
+    @pytest.mark.parametrize("hooked", [False, True])
+    def test_a_warm_layer_runs_fewer_python_frames_than_stocks(self, hooked):
+        inputs = self.sample.inputs(8, "cpu") | {"output_hidden_states": hooked}
+        assert_fewer_frames(*self.pair("cpu"), inputs)
+
+    def test_a_registered_attention_function_gets_the_real_module(self, device, monkeypatch):
+        table, seen, twin = (
+            transformers.AttentionInterface._global_mapping,
+            [],
+            self.pair(device)[1],
+        )
+        usual = table["sdpa"]
+        monkeypatch.setitem(table, "sdpa", lambda m, *a, **k: seen.append(m) or usual(m, *a, **k))
+        with on_kernels():
+            twin(**self.sample.inputs(5, device))
+        assert seen == [layer.self_attn for layer in twin.model.layers]
+        assert report(twin).fused > 0
 
     def test_generation_with_a_cache(self, device):
         stock, twin = self.pair(device)

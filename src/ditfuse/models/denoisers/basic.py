@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import project_out
 from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
-from ditfuse.models.parts.norms import kernel_pays, layer_normed
+from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.projections import linears
 from ditfuse.models.vae import kl
 from ditfuse.patching.arguments import Tokens
@@ -22,6 +22,7 @@ from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.memo import reused
 
 _NORM_TYPES = ("layer_norm", "ada_norm_zero", "ada_norm_single")
+_AS_STOCK = Declined("")
 
 
 def _like(x: Tensor, branch: Tensor) -> Tensor:
@@ -32,9 +33,10 @@ def _like(x: Tensor, branch: Tensor) -> Tensor:
 
 
 def _attended(attn: Any, x: Tensor, text: Any, mask: Any, options: dict[str, Any]) -> Tensor:
-    are_tokens = x.ndim == 3 and (text is None or (type(text) is Tensor and text.ndim == 3))
-    direct = are_tokens and not options and attention.may_replace(attn)
-    if direct and type(y := attention.fused(attn, x, text, mask)) is not Declined:
+    """In a direct block x is known to be tokens, and the recipe's signature need not be asked."""
+    fits = not options and (text is None or (type(text) is Tensor and text.ndim == 3))
+    is_direct = fits and not is_dynamo_compiling() and type(attn).__call__ is attention.directly
+    if is_direct and (y := attention.fused(attn, x, text, mask)) is not _AS_STOCK:
         return y
     return attn(x, encoder_hidden_states=text, attention_mask=mask, **options)
 
@@ -65,12 +67,12 @@ def block(
         return Declined("it is a variant that SDXL, PixArt and DiT do not use")
     context, cross = text if block.only_cross_attention else None, block.attn2
     if kind == "layer_norm" and not kernel_pays(x):
-        y = layer_normed(block.norm1, x)
+        y = block.norm1(x)
         x = _attended(block.attn1, y, context, attention_mask, options) + x
         if cross is not None:
-            y = layer_normed(block.norm2, x)
+            y = block.norm2(x)
             x = _attended(cross, y, text, encoder_attention_mask, options) + x
-        return shared.chunked(block, block.ff)(layer_normed(block.norm3, x)) + x
+        return shared.chunked(block, block.ff)(block.norm3(x)) + x
 
     gate = ff_shift = ff_scale = ff_gate = None
     if kind == "layer_norm":
@@ -89,19 +91,16 @@ def block(
             x = y = gated(_like(x, y), y, gate)
         else:
             x, y = residual_modulated(_like(x, y), y, gate, block.norm2)
-        y, gate = _attended(cross, y, text, encoder_attention_mask, options), None
+        y, gate = (
+            _attended(cross, y, text, encoder_attention_mask, options),
+            None,
+        )
     norm = block.norm2 if kind == "ada_norm_single" else block.norm3
     x, y = residual_modulated(_like(x, y), y, gate, norm, ff_scale, ff_shift)
     y = shared.chunked(block, block.ff)(y)
-    return y + x if ff_gate is None else gated(_like(x, y), y, ff_gate)
-
-
-def _by_head(y: Tensor, batch: int, heads: int, size: int) -> Tensor:
-    """One view takes the host half as long as stock's two."""
-    shape, width = y.shape, heads * size
-    if is_dynamo_compiling() or shape[::2] != (batch, width) or not y.is_contiguous():
-        return y.view(batch, -1, heads, size).transpose(1, 2)
-    return y.as_strided((batch, heads, shape[1], size), (shape[1] * width, size, width, 1))
+    if ff_gate is None:
+        return y + x
+    return gated(_like(x, y), y, ff_gate) if kernel_pays(x) else ff_gate * y + x
 
 
 @Recipe(attention_processor, "Attention", processors=["AttnProcessor2_0"], reviewed="20410102")
@@ -112,20 +111,23 @@ def attention(
     attention_mask: Tensor | None = None,
 ) -> Tensor | Declined:
     """Stock's attention without its last pass, which divides by 1."""
-    norms = (attn.spatial_norm, attn.group_norm, attn.norm_cross, attn.norm_q, attn.norm_k)
-    if any(norms) or attn.residual_connection or attn.rescale_output_factor != 1:
-        return Declined("")
-    x, mask = hidden_states, attention_mask
+    if attn.spatial_norm or attn.group_norm or attn.norm_cross or attn.norm_q or attn.norm_k:
+        return _AS_STOCK
+    if attn.residual_connection or attn.rescale_output_factor != 1:
+        return _AS_STOCK
+    x, mask, heads = hidden_states, attention_mask, attn.heads
     context = x if encoder_hidden_states is None else encoder_hidden_states
     batch, tokens, _ = context.shape
     if mask is not None:
         mask = attn.prepare_attention_mask(mask, tokens, batch)
-        mask = mask.view(batch, attn.heads, -1, mask.shape[-1])
-    projections = linears(attn, to_q=x, to_k=context, to_v=context)
-    size = projections[1].shape[-1] // attn.heads
-    q, k, v = [_by_head(y, batch, attn.heads, size) for y in projections]
-    y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
-    y = project_out(attn, y.reshape(batch, -1, attn.heads * size))
+        mask = mask.view(batch, heads, -1, mask.shape[-1])
+    q, k, v = linears(x, attn.to_q, attn.to_k, attn.to_v, context=context)
+    size = k.shape[-1] // heads
+    q = q.view(batch, -1, heads, size).transpose(1, 2)
+    k = k.view(batch, -1, heads, size).transpose(1, 2)
+    v = v.view(batch, -1, heads, size).transpose(1, 2)
+    y = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+    y = project_out(attn, y.reshape(batch, -1, heads * size))
     return y if y.is_contiguous() else y / 1.0
 
 
@@ -139,7 +141,7 @@ def sinusoids(module: Any, timesteps: Tensor) -> Tensor | Declined:
     """Each block of a DiT has its own, with the same frequencies."""
     half, odd = divmod(module.num_channels, 2)
     if odd or module.scale != 1 or timesteps.ndim != 1:
-        return Declined("")
+        return _AS_STOCK
     frequencies = reused(_frequencies, (), half, module.downscale_freq_shift, timesteps.device)
     angles = torch.outer(timesteps.float(), frequencies)
     return torch.cat([angles.sin(), angles.cos()][:: -1 if module.flip_sin_to_cos else 1], -1)
@@ -148,5 +150,12 @@ def sinusoids(module: Any, timesteps: Tensor) -> Tensor | Declined:
 FAMILY = Family(
     blocks=[block],
     beside=[kl.resnet_block, kl.upsample, kl.downsample],
-    parts=[attention, sinusoids, shared.ada_norm_zero, *shared.ANY_MLP],
+    parts=[
+        attention,
+        sinusoids,
+        shared.ada_norm_zero,
+        shared.gelu_layer,
+        shared.geglu_layer,
+        shared.swiglu_layer,
+    ],
 )

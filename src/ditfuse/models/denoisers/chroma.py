@@ -72,5 +72,5 @@ def last_norm(module: Any, x: Tokens, emb: Tokens) -> Tensor:
 FAMILY = Family(
     blocks=[double_block, single_block],
     beside=[last_norm, flux.positions],
-    parts=[double_norm, single_norm, flux.attention, *shared.MLP, *shared.NORMS],
+    parts=[double_norm, single_norm, flux.attention, shared.gelu_layer, *shared.NORMS],
 )

@@ -14,7 +14,7 @@ from ditfuse.models.parts.attention import (
     stream,
 )
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, Tokens
@@ -25,7 +25,7 @@ from ditfuse.patching.skipping import may_skip
 
 def _parameters(module: Any, timestep: Tensor, temb: Tensor | None, count: int) -> list[Tensor]:
     """Shift, scale, and with a `count` of 3 the gate."""
-    packed = linear(module.linear_2, linear(module.linear_1, module.activation(timestep)))
+    packed = module.linear_2(module.linear_1(module.activation(timestep)))
     packed = packed if temb is None else packed + temb
     return [p.unsqueeze(1) if p.dim() == 2 else p for p in packed.chunk(count, -1)]
 
@@ -106,7 +106,7 @@ def attention(
         return Declined("its keys are narrower than its queries")
     x, tables = hidden_states, image_rotary_emb
     context = x if encoder_hidden_states is None else encoder_hidden_states
-    projections = linears(attn, to_q=x, to_k=context, to_v=context)
+    projections = linears(x, attn.to_q, attn.to_k, attn.to_v, context=context)
     rope = None if tables is None else Rope(*at_least_fp32(tables, x), "half")
     own = stream(projections, (attn.heads, -1), attn.norm_q, attn.norm_k, rope, head_major=True)
     q, k, v = queries_and_keys(own)
@@ -118,5 +118,5 @@ def attention(
 FAMILY = Family(
     blocks=[block],
     beside=[last_norm],
-    parts=[gated_norm, attention, *shared.MLP, *shared.NORMS],
+    parts=[gated_norm, attention, shared.gelu_layer, *shared.NORMS],
 )

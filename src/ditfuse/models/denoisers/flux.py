@@ -21,7 +21,6 @@ from ditfuse.models.parts.blocks import (
 )
 from ditfuse.models.parts.mlp import attention_beside_mlp
 from ditfuse.models.parts.positions import rotary_tables
-from ditfuse.models.parts.projections import linear
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -73,7 +72,7 @@ def single_block(
 def one_stream(block: Any, x: Tensor, emb: Tensor, options: dict[str, Any]) -> Tensor:
     y, gate = block.norm(x, emb=emb)
     y = attention_beside_mlp(block, y, lambda y: block.attn(hidden_states=y, **options))
-    return gated(x, linear(block.proj_out, y), *per_sample(gate), clip=True)
+    return gated(x, block.proj_out(y), *per_sample(gate), clip=True)
 
 
 @Recipe(
@@ -114,7 +113,7 @@ FAMILY = Family(
         attention,
         shared.ada_norm_zero,
         shared.ada_norm_single,
-        *shared.MLP,
+        shared.gelu_layer,
         *shared.NORMS,
     ],
 )

@@ -26,7 +26,6 @@ from ditfuse.models.parts.blocks import (
 )
 from ditfuse.models.parts.mlp import beside, is_usual
 from ditfuse.models.parts.positions import rotary_tables
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import swiglu
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.copies import name_of
@@ -148,7 +147,7 @@ def joint_attention(
     heads = flux_heads(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
     text_y, y = y.tensor_split((text,), 1)
-    text_y = linear(attn.to_add_out, text_y)
+    text_y = attn.to_add_out(text_y)
     return project_out(attn, y), text_y
 
 
@@ -170,7 +169,7 @@ def attention_and_mlp(
     num_txt_tokens: int = 0,
     num_ref_tokens: int = 0,
 ) -> Tensor:
-    x = linear(attn.to_qkv_mlp_proj, hidden_states)
+    x = attn.to_qkv_mlp_proj(hidden_states)
     full_width = 3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor
     width = x.shape[-1] * attn.inner_dim // full_width  # Less under tensor parallelism.
     *projections, mlp = x.split_with_sizes([width, width, width, x.shape[-1] - 3 * width], -1)
@@ -190,7 +189,7 @@ def attention_and_mlp(
         note_called(activation)
         both = torch.cat([y, activation(mlp)], -1)
     del x, projections, mlp, y
-    return linear(attn.to_out, both)
+    return attn.to_out(both)
 
 
 def _has_plain_silu(module: Any) -> bool:

@@ -20,7 +20,6 @@ from ditfuse.models.parts.blocks import gated, modulated
 from ditfuse.models.parts.mlp import is_usual
 from ditfuse.models.parts.norms import fusable, upcasting
 from ditfuse.models.parts.positions import rotary_tables
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import swiglu
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
 from ditfuse.ops.row.modulate import modulate
@@ -76,9 +75,7 @@ def single_block(
 
 @Recipe(stock, "Flux3AdaLayerNorm", reviewed="5034c928")
 def last_norm(module: Any, hidden_states: Tokens, temb: Floats) -> Tensor:
-    return modulated(
-        module.norm, hidden_states, *linear(module.linear, module.act_fn(temb)).chunk(2, -1)
-    )
+    return modulated(module.norm, hidden_states, *module.linear(module.act_fn(temb)).chunk(2, -1))
 
 
 @Recipe(
@@ -119,9 +116,9 @@ def activation(module: Any, x: Floats) -> Tensor | Declined:
 
 @Recipe(stock, "Flux3FeedForward", reviewed="36afa569")
 def feed_forward(module: Any, x: Floats) -> Tensor:
-    x, act = linear(module.linear_in, x), module.act_fn
+    x, act = module.linear_in(x), module.act_fn
     y = activation.fused(act, x) if may_skip(act, stock.Flux3SwiGLU) else None
-    return linear(module.linear_out, y if isinstance(y, Tensor) else act(x))
+    return module.linear_out(y if isinstance(y, Tensor) else act(x))
 
 
 @Recipe(stock, "Flux3PosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="e2d43a93")

@@ -30,7 +30,6 @@ from ditfuse.models.parts.blocks import (
     per_sample,
 )
 from ditfuse.models.parts.mlp import attention_beside_mlp, is_usual
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.head.qk_norm_rope import qk_norm_rope
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
@@ -112,9 +111,7 @@ def _single_block(
     else:
         y, *gates = block.norm(x, temb, token_replace_emb, num_tokens)
         gate, index = torch.cat(gates), _first_frame_index(x, num_tokens, *gates)
-    x = gated(
-        x, linear(block.proj_out, attention_beside_mlp(block, y, attention)), gate, index=index
-    )
+    x = gated(x, block.proj_out(attention_beside_mlp(block, y, attention)), gate, index=index)
     return x[:, :video], x[:, video:]
 
 
@@ -130,7 +127,7 @@ def _replacing_norm(
         3 if "Single" in name_of(module) else 6,
     )
     usual, replaced = (
-        linear(module.linear, module.silu(e)).chunk(count, 1) for e in (emb, token_replace_emb)
+        module.linear(module.silu(e)).chunk(count, 1) for e in (emb, token_replace_emb)
     )
     shift, scale = torch.cat([usual[0], replaced[0]]), torch.cat([usual[1], replaced[1]])
     index = _first_frame_index(x, first_frame_num_tokens, usual[0], replaced[0])
@@ -169,9 +166,7 @@ def attention(
     y, text_y = y[:, :split], y[:, split:]
     if getattr(attn, "to_out", None) is not None:
         y = project_out(attn, y)
-    return y, text_y if getattr(attn, "to_add_out", None) is None else linear(
-        attn.to_add_out, text_y
-    )
+    return y, text_y if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text_y)
 
 
 def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
@@ -222,7 +217,7 @@ FAMILY = Family(
     beside=[tokens, shared.ada_norm_continuous],
     parts=[
         *(attention, replacing_norm, replacing_single_norm),
-        *(shared.ada_norm_zero, shared.ada_norm_single, *shared.MLP, *shared.NORMS),
+        *(shared.ada_norm_zero, shared.ada_norm_single, shared.gelu_layer, *shared.NORMS),
     ],
     dense_streams=stock.HunyuanVideoTransformer3DModel,
 )

@@ -18,7 +18,6 @@ from ditfuse.models.parts.attention import (
     real_rope,
     stream,
 )
-from ditfuse.models.parts.projections import linear
 from ditfuse.patching.arguments import Tokens
 from ditfuse.patching.copies import copy_of
 from ditfuse.patching.recipe import Recipe
@@ -51,9 +50,7 @@ def attention(
     y, text_y = y[:, : -text.shape[1]], y[:, -text.shape[1] :]
     if getattr(attn, "to_out", None) is not None:
         y = project_out(attn, y)
-    return y, text_y if getattr(attn, "to_add_out", None) is None else linear(
-        attn.to_add_out, text_y
-    )
+    return y, text_y if getattr(attn, "to_add_out", None) is None else attn.to_add_out(text_y)
 
 
 _COPIES = copy_of(hunyuan_video.FAMILY, stock)

@@ -17,7 +17,7 @@ from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
 from ditfuse.models.parts.mlp import gated_silu, is_usual
 from ditfuse.models.parts.norms import norm_alone
 from ditfuse.models.parts.positions import rotary_tables
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.activation import glu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.norm import READERS, Norm
@@ -60,7 +60,7 @@ def text_block(block: Any, hidden_states: Tokens, attention_mask: Tensor | None 
 @Recipe(stock, "Krea2FinalLayer", reviewed="790cf044")
 def final_layer(module: Any, hidden_states: Tokens, temb: Tokens) -> Tensor:
     scale, shift = (temb + module.scale_shift_table).chunk(2, 1)
-    return linear(module.linear, modulated(module.norm, hidden_states, scale, shift))
+    return module.linear(modulated(module.norm, hidden_states, scale, shift))
 
 
 def _for_each_head(x: Tensor, repeats: int) -> Tensor:
@@ -83,7 +83,7 @@ def attention(
     image_rotary_emb: Tables = None,
 ) -> Tensor:
     x, repeats = hidden_states, attn.num_heads // attn.num_kv_heads
-    *projections, gate = linears(attn, to_q=x, to_k=x, to_v=x, to_gate=x)
+    *projections, gate = linears(x, attn.to_q, attn.to_k, attn.to_v, attn.to_gate)
     rope = real_rope(image_rotary_emb, x)
     q, k, v = queries_and_keys(
         stream(projections, (-1, attn.head_dim), attn.norm_q, attn.norm_k, rope)
@@ -93,12 +93,12 @@ def attention(
         k, v = _for_each_head(k, repeats), _for_each_head(v, repeats)
     y = attend(stock, attn, q, k, v, attention_mask)
     alike = is_usual(y) and (gate.dtype, gate.shape) == (y.dtype, y.shape)
-    return linear(attn.to_out[0], glu(gate, y) if alike else y * torch.sigmoid(gate))
+    return attn.to_out[0](glu(gate, y) if alike else y * torch.sigmoid(gate))
 
 
 @Recipe(stock, "Krea2SwiGLU", reviewed="296036c0")
 def feed_forward(module: Any, hidden_states: Floats) -> Tensor:
-    return linear(module.down, gated_silu(*linears(module, gate=hidden_states, up=hidden_states)))
+    return module.down(gated_silu(*linears(hidden_states, module.gate, module.up)))
 
 
 @Recipe(stock, "Krea2RotaryPosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="9470ca20")

@@ -26,7 +26,6 @@ from ditfuse.models.parts.blocks import (
     residual_modulated,
     scaled,
 )
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Tokens
 from ditfuse.patching.copies import name_of
@@ -247,16 +246,16 @@ def attention(
     if mask is not None:
         prepared = attn.prepare_attention_mask(mask, context.shape[1], context.shape[0])
         mask = prepared.view(context.shape[0], attn.heads, -1, prepared.shape[-1])
-    logits = None if attn.to_gate_logits is None else linear(attn.to_gate_logits, x)
+    logits = None if attn.to_gate_logits is None else attn.to_gate_logits(x)
 
     # The linears run in stock's order, which offloading relies on to fetch weights ahead.
     perturbs = name_of(attn.processor) == "LTX2PerturbedAttnProcessor"
-    y = v = linear(attn.to_v, context) if perturbs else x
+    y = v = attn.to_v(context) if perturbs else x
     if perturbs and all_perturbed is None:
         all_perturbed = perturbation_mask is not None and torch.all(perturbation_mask == 0)
     if not (perturbs and all_perturbed):
-        q, k = linear(attn.to_q, x), linear(attn.to_k, context)
-        v = v if perturbs else linear(attn.to_v, context)
+        q, k = attn.to_q(x), attn.to_k(context)
+        v = v if perturbs else attn.to_v(context)
         q, k = _queries_and_keys(attn, q, k, query_rotary_emb, key_rotary_emb)
         q, k, by_head = (part.unflatten(2, (attn.heads, -1)) for part in (q, k, v))
         y = attend(stock, attn, q, k, by_head, mask)
@@ -269,4 +268,4 @@ def attention(
     return project_out(attn, y)
 
 
-FAMILY = Family(blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS])
+FAMILY = Family(blocks=[block], parts=[attention, shared.gelu_layer, *shared.NORMS])

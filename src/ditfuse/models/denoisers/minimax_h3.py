@@ -17,7 +17,6 @@ from ditfuse.models.parts.attention import (
     stream,
 )
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
@@ -64,7 +63,7 @@ def last_norm(
     if not _is_index(timestep_indices, hidden_states):
         return _NO_INDEX
     temb = nn.functional.silu(temb).to(stock.get_parameter_dtype(module.linear))
-    shift, scale = linear(module.linear, temb).chunk(2, -1)
+    shift, scale = module.linear(temb).chunk(2, -1)
     return modulated(module.norm, hidden_states, scale, shift, index=timestep_indices)
 
 
@@ -84,9 +83,7 @@ def attention(
         if cos.dim() != 2 or (cos.shape, cos.dtype) != (sin.shape, sin.dtype):
             return Declined("its rotary tables are not of a shape that the recipe knows")
         rope = Rope(cos, sin, "half", cos.shape[-1], "cast")
-    projections = (
-        linear(attn.to_qkv, x).chunk(3, -1) if attn.fused_projections else project(attn, x)
-    )
+    projections = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else project(attn, x)
     own = stream(projections, (-1, attn.head_dim), attn.norm_q, attn.norm_k, rope)
     q, k, v = queries_and_keys(own, in_fp32=False)
     del projections, own
@@ -98,5 +95,5 @@ def attention(
 FAMILY = Family(
     blocks=[block, refiner_block],
     beside=[last_norm],
-    parts=[attention, *shared.GATED_MLP],
+    parts=[attention, shared.swiglu_layer],
 )

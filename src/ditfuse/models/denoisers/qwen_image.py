@@ -110,5 +110,5 @@ def attention(
 FAMILY = Family(
     blocks=[block],
     beside=[shared.ada_norm_continuous],
-    parts=[attention, *shared.MLP, *shared.NORMS],
+    parts=[attention, shared.gelu_layer, *shared.NORMS],
 )

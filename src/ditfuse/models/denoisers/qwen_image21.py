@@ -17,7 +17,7 @@ from ditfuse.models.parts.attention import (
 )
 from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
 from ditfuse.models.parts.mlp import gated_silu
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QKV_NORM_ROPE, head_fields
 from ditfuse.ops.layout import strided_copy
 from ditfuse.ops.rope import Rope
@@ -84,7 +84,7 @@ def last_norm(
     conditioning_embedding: PerSample,
     target_token_mask: Tensor | None = None,
 ) -> Tensor:
-    scale = linear(module.linear, module.silu(conditioning_embedding).to(hidden_states.dtype))
+    scale = module.linear(module.silu(conditioning_embedding).to(hidden_states.dtype))
     scale, index = _rows(scale, target_token_mask)
     return modulated(module.norm, hidden_states, scale, index=index)
 
@@ -93,8 +93,8 @@ def last_norm(
 def feed_forward(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not may_skip(module.activation_fn, nn.SiLU):
         return Declined("its SiLU has a hook or was replaced")
-    gate, up = linears(module, gate_layer=hidden_states, proj=hidden_states)
-    return linears(module, out=gated_silu(gate, up))[0]
+    gate, up = linears(hidden_states, module.gate_layer, module.proj)
+    return module.out(gated_silu(gate, up))
 
 
 def _after_cache(own: Stream, cached_k: Tensor, cached_v: Tensor) -> Heads:
@@ -136,7 +136,7 @@ def heads(
         return Declined("its rotary table is not complex")
     rope = None if rotary_emb is None else reused(Rope.from_complex, (rotary_emb,))
     x, size = hidden_states, (-1, attn.inner_dim // attn.heads)
-    own = stream(linears(attn, to_q=x, to_k=x, to_v=x), size, attn.norm_q, attn.norm_k, rope)
+    own = stream(linears(x, attn.to_q, attn.to_k, attn.to_v), size, attn.norm_q, attn.norm_k, rope)
     if not own.q.dtype == own.k.dtype == own.v.dtype:
         q, k = normalised(own.q, own.q_norm), normalised(own.k, own.k_norm)
         own = Stream(q.to(own.v.dtype), k.to(own.v.dtype), own.v, None, None, rope)

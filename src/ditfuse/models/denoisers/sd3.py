@@ -25,7 +25,6 @@ from ditfuse.models.parts.blocks import (
     scaled,
 )
 from ditfuse.models.parts.norms import absorb
-from ditfuse.models.parts.projections import linear
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Recipe
@@ -70,9 +69,7 @@ def single_block(block: Any, hidden_states: Tokens, temb: PerSample) -> Tensor:
 
 @Recipe(stock, "SD35AdaLayerNormZeroX", reviewed="5796cb7f")
 def dual_norm(module: Any, hidden_states: Tokens, emb: PerSample) -> tuple[Tensor, ...]:
-    shift, scale, *parameters, shift2, scale2, gate2 = linear(
-        module.linear, module.silu(emb)
-    ).chunk(9, 1)
+    shift, scale, *parameters, shift2, scale2, gate2 = module.linear(module.silu(emb)).chunk(9, 1)
     x, norm = absorb(module.norm, hidden_states)
     first = scaled(x, *per_sample(scale, shift), norm=norm)
     return first, *parameters, scaled(x, *per_sample(scale2, shift2), norm=norm), gate2
@@ -102,12 +99,12 @@ def attention(
     if text is None:
         return project_out(attn, y)
     y, text_y = y.tensor_split((image.shape[1],), 1)
-    text_y = text_y if attn.context_pre_only else linear(attn.to_add_out, text_y)
+    text_y = text_y if attn.context_pre_only else attn.to_add_out(text_y)
     return project_out(attn, y), text_y
 
 
 FAMILY = Family(
     blocks=[block, single_block],
     beside=[shared.ada_norm_continuous],
-    parts=[attention, dual_norm, shared.ada_norm_zero, *shared.MLP, *shared.NORMS],
+    parts=[attention, dual_norm, shared.ada_norm_zero, shared.gelu_layer, *shared.NORMS],
 )

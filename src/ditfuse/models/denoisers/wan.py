@@ -106,7 +106,7 @@ def attention(
         q, k, v = stock._get_qkv_projections(attn, hidden_states, context)
     else:
         source = hidden_states if context is None else context
-        q, k, v = linears(attn, to_q=hidden_states, to_k=source, to_v=source)
+        q, k, v = linears(hidden_states, attn.to_q, attn.to_k, attn.to_v, context=source)
     v = torch.unflatten(v, 2, heads)
     if rotary_emb is None:
         q = torch.unflatten(modulated(attn.norm_q, q), 2, heads)
@@ -128,4 +128,4 @@ def attention(
     return project_out(attn, y if from_image is None else gated(y, from_image))
 
 
-FAMILY = Family(blocks=[block], parts=[attention, *shared.MLP, *shared.NORMS])
+FAMILY = Family(blocks=[block], parts=[attention, shared.gelu_layer, *shared.NORMS])

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ditfuse.models.denoisers import wan
 from ditfuse.models.parts.blocks import gated
-from ditfuse.models.parts.projections import linear
 from ditfuse.patching.arguments import Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -27,9 +26,9 @@ def control_block(
         return declined
     x = control_hidden_states
     if block.proj_in is not None:
-        x = gated(linear(block.proj_in, x), hidden_states)
+        x = gated(block.proj_in(x), hidden_states)
     x = wan.through_block(block, x, encoder_hidden_states, temb, rotary_emb)
-    return None if block.proj_out is None else linear(block.proj_out, x), x
+    return None if block.proj_out is None else block.proj_out(x), x
 
 
 FAMILY = Family([control_block], wan.FAMILY.parts, [wan.block])

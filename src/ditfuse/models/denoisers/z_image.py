@@ -23,7 +23,7 @@ from ditfuse.models.parts.blocks import (
 )
 from ditfuse.models.parts.mlp import gated_silu
 from ditfuse.models.parts.norms import absorb
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.family import Family
@@ -84,7 +84,7 @@ def attention(
 
 @Recipe(stock, "FeedForward", restates=["FeedForward._forward_silu_gating"], reviewed="c4df0ac0")
 def feed_forward(module: Any, x: Floats) -> Tensor:
-    return linear(module.w2, gated_silu(*linears(module, w1=x, w3=x)))
+    return module.w2(gated_silu(*linears(x, module.w1, module.w3)))
 
 
 FAMILY = Family(blocks=[block], parts=[attention, feed_forward, *shared.NORMS])

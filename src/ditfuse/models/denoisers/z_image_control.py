@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ditfuse.models.denoisers import z_image
 from ditfuse.models.parts.blocks import gated
-from ditfuse.models.parts.projections import linear
 from ditfuse.patching.arguments import Floats, PerSample
 from ditfuse.patching.copies import copy_of
 from ditfuse.patching.family import Family
@@ -25,9 +24,9 @@ def control_block(
     adaln_input: PerSample | None = None,
 ) -> Tensor:
     """`c` stacks the earlier blocks' hints and, last, the stream."""
-    *hints, c = [gated(linear(block.before_proj, c), x)] if block.block_id == 0 else c.unbind()
+    *hints, c = [gated(block.before_proj(c), x)] if block.block_id == 0 else c.unbind()
     c = z_image.block.fused(block, c, attn_mask, freqs_cis, adaln_input)
-    return torch.stack([*hints, linear(block.after_proj, c), c])
+    return torch.stack([*hints, block.after_proj(c), c])
 
 
 _COPIES = copy_of(z_image.FAMILY, stock)

@@ -6,9 +6,8 @@ import torch
 from peft.tuners.lora import layer as stock
 from torch import Tensor, nn
 
+from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
-from ditfuse.models.parts.mlp import is_idle
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.low_rank import FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -57,14 +56,13 @@ def _with_products(y: Tensor, waiting: list[Product], ours: bool) -> Tensor:
 def lora(layer: Any, x: Any) -> Tensor | Declined:
     if layer.disable_adapters or layer.merged:
         return Declined("")
-    modules = layer._modules  # `getattr` takes a microsecond for each.
-    downs, ups = modules["lora_A"]._modules, modules["lora_B"]._modules
+    downs, ups, dropouts = layer.lora_A._modules, layer.lora_B._modules, layer.lora_dropout._modules
     adapters = [name for name in layer.active_adapters if name in downs]
     if not layer.lora_variant.keys().isdisjoint(adapters):
         return Declined("it has a DoRA or another variant")
 
-    base = modules["base_layer"]
-    y = linear(base, x)
+    base = layer.base_layer
+    y = base(x)
     dtype = y.dtype
     # No other code has seen the result of these, so it may be overwritten.
     ours = may_skip(base, nn.Linear) or (
@@ -74,12 +72,11 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     room, is_tiny = MOST_RANKS, y.numel() < FEWEST_ROWS * y.shape[-1]
     for name in adapters:
         up, scaling = ups[name], layer.scaling[name]
-        dropout, wanted = modules["lora_dropout"]._modules[name], downs[name].weight.dtype
+        dropout, wanted = dropouts[name], downs[name].weight.dtype
         x = x if x.dtype == wanted else layer._cast_input_dtype(x, wanted)
-        is_off = may_skip(dropout, nn.Identity) or is_idle(dropout)
-        down = linear(downs[name], x if is_off else dropout(x))
+        down = downs[name](dropout(x))
         if is_tiny:  # A kernel would not pay for its launch.
-            y = y + linear(up, down) * scaling
+            y = y + up(down) * scaling
             continue
         if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:
             rank = down.shape[-1]

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import scaled
-from ditfuse.models.parts.mlp import is_idle
 from ditfuse.models.parts.norms import called, fusable
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm
@@ -37,11 +36,11 @@ class Stream(NamedTuple):
 
 
 def project(attn: Any, x: Tensor) -> list[Tensor]:
-    return linears(attn, to_q=x, to_k=x, to_v=x)
+    return linears(x, attn.to_q, attn.to_k, attn.to_v)
 
 
 def project_added(attn: Any, text: Tensor) -> list[Tensor]:
-    return linears(attn, add_q_proj=text, add_k_proj=text, add_v_proj=text)
+    return linears(text, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
 
 
 def stream(
@@ -198,14 +197,13 @@ def attend(
 def project_out(attn: Any, x: Tensor) -> Tensor:
     """The output linear and its dropout. Stock calls no module after those two."""
     first, *rest = attn.to_out._modules.values()
-    x = linear(first, x)
-    return x if not rest or is_idle(rest[0]) else rest[0](x)
+    return rest[0](first(x)) if rest else first(x)
 
 
 def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
     """Both streams' output linears, on copies as in stock: a strided input changes their bits."""
     text_y, y = y.tensor_split((text,), 1)
-    return project_out(attn, y.contiguous()), linear(attn.to_add_out, text_y.contiguous())
+    return project_out(attn, y.contiguous()), attn.to_add_out(text_y.contiguous())
 
 
 def flux_heads(stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables) -> Heads:

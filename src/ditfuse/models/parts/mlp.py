@@ -7,22 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ditfuse.models.parts.projections import linear
+from ditfuse.models.parts import projections  # noqa: F401  It reviews Linear.
+from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.ops.activation import gelu, swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 
-Reviewed(nn, "Dropout", reviewed="34222a56")
+
+def _dropout(module: Any, input: Tensor) -> Tensor:
+    return module.forward(input) if module.training else input
+
+
+Reviewed(nn, "Dropout", reviewed="34222a56", quickly=_dropout)
 Reviewed(nn, "GELU", reviewed="b3654861")
 Reviewed(nn, "Identity", reviewed="97dd0808")
 Reviewed(nn, "SiLU", reviewed="3de42e32")
-
-
-def is_idle(module: nn.Module) -> bool:
-    """Whether it is a dropout that does nothing, and whose call is not worth the host's time."""
-    return type(module) is nn.Dropout and not module.training and may_skip(module, nn.Dropout)
 
 
 def is_usual(x: Tensor) -> bool:
@@ -33,8 +34,8 @@ def is_usual(x: Tensor) -> bool:
 
 def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
     """`gelu(module(x))`."""
-    x = linear(module, x)
-    if not is_usual(x):
+    x = module(x)
+    if not (kernel_pays(x) and is_usual(x)):
         return F.gelu(x, approximate=approximate)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
     ours = may_skip(module, nn.Linear) and not torch.compiler.is_dynamo_compiling()
@@ -61,7 +62,7 @@ def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor
 
 def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
     """A single block's `cat([attention(x), act_mlp(proj_mlp(x))], -1)`."""
-    hidden, activation = linear(block.proj_mlp, x), block.act_mlp
+    hidden, activation = block.proj_mlp(x), block.act_mlp
     if not may_skip(activation, nn.GELU):
         note_called(activation)
         hidden = activation(hidden)

@@ -19,7 +19,15 @@ from ditfuse.runtime.step import current_step
 SMALL = 2**21
 """Below so many elements, a pass takes a GPU a few µs, and one of our launches the host 20 more."""
 
-Reviewed(nn, "LayerNorm", reviewed="9c0098cf")
+
+def _layer_norm(module: Any, input: Tensor) -> Tensor:
+    own = module._parameters
+    if "weight" not in own or "bias" not in own:
+        return module.forward(input)
+    return torch.layer_norm(input, module.normalized_shape, own["weight"], own["bias"], module.eps)
+
+
+Reviewed(nn, "LayerNorm", reviewed="9c0098cf", quickly=_layer_norm)
 Reviewed(nn, "RMSNorm", reviewed="70bf1466")
 _read_torch_rms = READERS[nn.RMSNorm.__module__, "RMSNorm"]
 
@@ -30,14 +38,6 @@ def kernel_pays(x: Tensor) -> bool:
         return True
     step = current_step()
     return step.replayable or step.backend != "auto"
-
-
-def layer_normed(module: Any, x: Tensor) -> Tensor:
-    """`module(x)` by PyTorch, for what is usually a `LayerNorm`."""
-    own = module._parameters if may_skip(module, nn.LayerNorm) else {}
-    if "weight" not in own or "bias" not in own:
-        return module(x)
-    return torch.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
 
 
 @constant_to_dynamo
@@ -72,7 +72,7 @@ def fusable(module: nn.Module, x: Tensor, upcast: bool = False, own: bool = Fals
 
     `own` says that this is the module's own call, so that nothing is skipped. NPUs have their own.
     """
-    cls, dtype = type(module), x.dtype
+    cls, dtype = module.__class__, x.dtype
     reader = READERS.get((cls.__module__, cls.__name__))
     if reader and not own and "forward" in module.__dict__:
         module = borrowed(module, x.device)

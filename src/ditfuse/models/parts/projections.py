@@ -1,49 +1,43 @@
-"""Linear layers, without the cost of a module's call wherever nothing can tell."""
+"""Linear layers, and what several of them share."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.memo import noted, noting
 
 Work = TypeVar("Work")
 
-Reviewed(nn, "Linear", reviewed="7d05312b")
+
+def _linear(module: Any, input: Tensor) -> Tensor:
+    own = module._parameters
+    if "weight" in own and "bias" in own:
+        return F.linear(input, own["weight"], own["bias"])
+    return module.forward(input)
 
 
-def linear(module: Any, x: Tensor) -> Tensor:
-    """`module(x)`, for what is usually a linear layer."""
-    if may_skip(module, nn.Linear) and "weight" in (own := module._parameters) and "bias" in own:
-        return F.linear(x, own["weight"], own["bias"])
-    return module(x)
+Reviewed(nn, "Linear", reviewed="7d05312b", quickly=_linear)
 
 
-def linears(parent: Any, **inputs: Tensor) -> list[Tensor]:
-    """Each named child's result, in turn. FP8 layers quantise an input that they share once."""
-    results = []
-    for name, x in inputs.items():
-        is_child = name in parent._modules and name not in parent.__dict__
-        module = parent._modules[name] if is_child else getattr(parent, name)
-        own = module._parameters if may_skip(module, nn.Linear) else {}
-        if "weight" not in own or "bias" not in own:
-            results.append(module(x))
-        elif not results and type(own["weight"]).__name__ == "Float8Tensor":
-            return _sharing_work([getattr(parent, name) for name in inputs], [*inputs.values()])
-        else:
-            results.append(F.linear(x, own["weight"], own["bias"]))
+def linears(x: Tensor, first: Any, *others: Any, context: Tensor | None = None) -> list[Tensor]:
+    """Each one's result for x. The `others` may take a `context`. FP8 quantises each input once."""
+    y, own = x if context is None else context, getattr(first, "_parameters", {})
+    if type(own.get("weight")).__name__ == "Float8Tensor" and _are_plain(first, *others):
+        with noting(linears, {}):
+            return [first(x), *[other(y) for other in others]]
+    results = [first(x)]
+    for other in others:
+        results.append(other(y))
     return results
 
 
-def _sharing_work(modules: list[nn.Module], inputs: list[Tensor]) -> list[Tensor]:
+def _are_plain(*modules: nn.Module) -> bool:
     """A hook could change an input between two layers."""
-    plain = not torch.compiler.is_compiling() and all(may_skip(own, nn.Linear) for own in modules)
-    with noting(linears, {}) if plain else contextlib.nullcontext():
-        return [*map(linear, modules, inputs)]
+    return not is_compiling() and all(may_skip(own, nn.Linear) for own in modules)
 
 
 def once_for_each_input(work: Callable[..., Work], x: Tensor, *options: object) -> Work:

@@ -8,9 +8,8 @@ from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import modulated, per_sample
-from ditfuse.models.parts.mlp import gated_silu, is_idle, is_usual, projected_gelu
+from ditfuse.models.parts.mlp import gated_silu, is_usual, projected_gelu
 from ditfuse.models.parts.norms import norm_alone
-from ditfuse.models.parts.projections import linear
 from ditfuse.ops.activation import geglu
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
@@ -33,82 +32,47 @@ def ada_norm_zero(
 ) -> tuple[Tensor, ...]:
     if module.emb is not None:
         emb = module.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
-    shift, scale, *rest = linear(module.linear, module.silu(emb)).chunk(6, 1)
+    shift, scale, *rest = module.linear(module.silu(emb)).chunk(6, 1)
     return modulated(module.norm, x, *per_sample(scale, shift)), *rest
 
 
 @Recipe(normalization, "AdaLayerNormZeroSingle", reviewed="ebf2598c")
 def ada_norm_single(module: Any, x: Tokens, emb: PerSample) -> tuple[Tensor, Tensor]:
-    shift, scale, gate = linear(module.linear, module.silu(emb)).chunk(3, 1)
+    shift, scale, gate = module.linear(module.silu(emb)).chunk(3, 1)
     return modulated(module.norm, x, *per_sample(scale, shift)), gate
 
 
 @Recipe(normalization, "AdaLayerNormContinuous", reviewed="89189a22")
 def ada_norm_continuous(module: Any, x: Tokens, conditioning_embedding: PerSample) -> Tensor:
-    emb = linear(module.linear, module.silu(conditioning_embedding).to(x.dtype))
+    emb = module.linear(module.silu(conditioning_embedding).to(x.dtype))
     return modulated(module.norm, x, *per_sample(*emb.chunk(2, 1)))
 
 
 @Recipe(activations, "GELU", restates=["GELU.gelu"], reviewed="e1db78e4 8d786378")
-def _gelu(module: Any, hidden_states: Floats) -> Tensor:
+def gelu_layer(module: Any, hidden_states: Floats) -> Tensor:
     return projected_gelu(module.proj, hidden_states, module.approximate)
 
 
-@Recipe(attention, "FeedForward", reviewed="978c481e")
-def _feed_forward(module: Any, hidden_states: Floats) -> Tensor:
-    """Stock's chain, without the calls of modules that only cost the host time."""
-    x = hidden_states
-    for layer in module.net._modules.values():
-        kind = type(layer)
-        if kind is activations.GELU and may_skip(layer, kind):
-            x = projected_gelu(layer.proj, x, layer.approximate)
-        elif kind is activations.GEGLU and may_skip(layer, kind) and x.device.type != "npu":
-            x = _projected_geglu(layer, x)
-        elif kind is activations.SwiGLU and may_skip(layer, kind) and _has_plain_silu(layer, x):
-            x = _gated(linear(layer.proj, x))
-        elif kind is not nn.Dropout or not is_idle(layer):
-            x = linear(layer, x)
-    return x
-
-
 @Recipe(activations, "SwiGLU", reviewed="bd17a962")
-def _swiglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
-    if not _has_plain_silu(module, hidden_states):
+def swiglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
+    is_npu = not hidden_states.is_cuda and hidden_states.device.type == "npu"
+    if is_npu or not may_skip(module.activation, nn.SiLU):
         return Declined("its activation has a hook, was replaced, or is an NPU's own")
-    return _gated(linear(module.proj, hidden_states))
-
-
-def _has_plain_silu(module: Any, x: Tensor) -> bool:
-    return may_skip(module.activation, nn.SiLU) and (x.is_cuda or x.device.type != "npu")
-
-
-def _gated(both: Tensor) -> Tensor:
-    up, gate = both.chunk(2, -1)
+    up, gate = module.proj(hidden_states).chunk(2, -1)
     return gated_silu(gate, up)
 
 
 @Recipe(activations, "GEGLU", restates=["GEGLU.gelu"], reviewed="b8427506 13b79e16")
-def _geglu(module: Any, hidden_states: Floats) -> Tensor | Declined:
-    if hidden_states.device.type == "npu":
+def geglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
+    if not hidden_states.is_cuda and hidden_states.device.type == "npu":
         return Declined("its activation is an NPU's own")
-    return _projected_geglu(module, hidden_states)
-
-
-def _projected_geglu(module: Any, x: Tensor) -> Tensor:
-    up, gate = linear(module.proj, x).chunk(2, -1)
+    up, gate = module.proj(hidden_states).chunk(2, -1)
     return geglu(gate, up) if is_usual(gate) else up * module.gelu(gate)
 
 
 def chunked(block: Any, mlp: nn.Module) -> Callable[[Tensor], Tensor]:
     """The MLP, in as many pieces as the block has been told to use."""
     if block._chunk_size is None:
-        return (
-            functools.partial(_feed_forward.fused, mlp) if _feed_forward.may_replace(mlp) else mlp
-        )
+        return mlp
     sizes = {"chunk_dim": block._chunk_dim, "chunk_size": block._chunk_size}
     return functools.partial(attention._chunked_feed_forward, mlp, **sizes)
-
-
-ANY_MLP = (_gelu, _geglu, _swiglu, _feed_forward)
-MLP = (_gelu, _feed_forward)
-GATED_MLP = (_swiglu, _feed_forward)

@@ -12,13 +12,14 @@ from ditfuse.models.parts.attention import fit_one_kernel, normalised
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
 from ditfuse.models.parts.mlp import gated_silu
 from ditfuse.models.parts.norms import absorb, norm_alone
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
 from ditfuse.ops.norm import READERS, read_written_out
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.record import real
 from ditfuse.patching.skipping import Reviewed, is_altered, may_skip
 
 Reviewed(activations, "SiLUActivation", reviewed="f3f6db8c")
@@ -45,15 +46,15 @@ def decoder_layer(
 def mlp(module: Any, x: Floats) -> Tensor | Declined:
     if not may_skip(module.act_fn, activations.SiLUActivation):
         return Declined("its activation has a hook, or is not SiLU")
-    return linear(module.down_proj, gated_silu(*linears(module, gate_proj=x, up_proj=x)))
+    return module.down_proj(gated_silu(*linears(x, module.gate_proj, module.up_proj)))
 
 
 def _rotated_heads(stock: Any, attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """q, k and v as `[B, H, S, d]`."""
     heads, rope = (-1, attn.head_dim), Rope(cos, sin, "half")
-    q, q_norm = absorb(attn.q_norm, linear(attn.q_proj, x).unflatten(-1, heads))
-    k, k_norm = absorb(attn.k_norm, linear(attn.k_proj, x).unflatten(-1, heads))
-    v = linear(attn.v_proj, x).unflatten(-1, heads)
+    q, q_norm = absorb(attn.q_norm, attn.q_proj(x).unflatten(-1, heads))
+    k, k_norm = absorb(attn.k_norm, attn.k_proj(x).unflatten(-1, heads))
+    v = attn.v_proj(x).unflatten(-1, heads)
     batch, tokens, _, size = q.shape
     usual = cos.shape == sin.shape in ((1, tokens, size), (batch, tokens, size))
     if usual and cos.dtype == sin.dtype == q.dtype and fit_one_kernel(q, k, rope):
@@ -88,8 +89,8 @@ def attention(
     )
     dropout = attn.attention_dropout if attn.training else 0.0
     own = {name: getattr(attn, name) for name in options}
-    y, weights = attend(attn, q, k, v, attention_mask, dropout=dropout, **own, **kwargs)
-    return linear(attn.o_proj, y.reshape(*hidden_states.shape[:-1], -1).contiguous()), weights
+    y, weights = attend(real(attn), q, k, v, attention_mask, dropout=dropout, **own, **kwargs)
+    return attn.o_proj(y.reshape(*hidden_states.shape[:-1], -1).contiguous()), weights
 
 
 def family(stock: ModuleType, prefix: str) -> Family:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import activations
 
-from ditfuse.models.parts.mlp import is_idle, is_usual
-from ditfuse.models.parts.projections import linear, linears
+from ditfuse.models.parts.mlp import is_usual
+from ditfuse.models.parts.projections import linears
 from ditfuse.ops.activation import GEGLU
 from ditfuse.ops.norm import read_written_out
 from ditfuse.ops.row.call import MODULATE, row_fields
@@ -33,16 +33,16 @@ def norm(module: Any, hidden_states: Floats) -> Tensor | Declined:
 def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not may_skip(module.act, activations.NewGELUActivation):
         return Declined("its activation has a hook, or is not T5's GELU")
-    gate, up = linears(module, wi_0=hidden_states, wi_1=hidden_states)
+    gate, up = linears(hidden_states, module.wi_0, module.wi_1)
     if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
         (y,) = GEGLU((gate, up, "gelu_in_steps", False), (None,))
     else:
         y = module.act(gate) * up
     del gate, up
-    y = y if is_idle(module.dropout) else module.dropout(y)
+    y = module.dropout(y)
     weight = (last := module.wo).weight
     casts = isinstance(weight, Tensor) and weight.dtype != torch.int8
-    return linear(last, y.to(weight.dtype) if casts else y)
+    return last(y.to(weight.dtype) if casts else y)
 
 
 def family(stock: ModuleType, prefix: str, more: Sequence[Recipe] = ()) -> Family:

@@ -120,7 +120,7 @@ def cached(conv: Any, x: Map, cache: Cache, counter: list[int]) -> None:
     place, conv = counter[0], borrowed(conv, x.device)
     after_silence = isinstance(cache[place], str)
     history = None if after_silence else _remembered(cache[place])
-    known = type(conv) in CAUSAL_CLASSES and x.suits_kernels and may_skip(conv, type(conv))
+    known = x.suits_kernels and may_skip(conv, conv.__class__) and conv.__class__ in CAUSAL_CLASSES
     if known and _fits(conv, x, history) and conv._padding[4:5] in ((), (REMEMBERED,)):
         layout = layouts.after(
             _last_frames, x.device, x.layout, history and history.layout, after_silence

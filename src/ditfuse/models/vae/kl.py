@@ -12,13 +12,10 @@ from diffusers.models.autoencoders import autoencoder_kl, autoencoder_kl_flux2
 from diffusers.models.autoencoders import vae as stock
 from torch import Tensor, nn
 
-from ditfuse.models.parts.mlp import is_idle
 from ditfuse.models.parts.norms import kernel_pays
-from ditfuse.models.parts.projections import linear
 from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.layers import (
     UNKNOWN_PARAMETERS,
-    convolved,
     layer,
     pad,
     through,
@@ -68,7 +65,7 @@ def _is_variant(block: Any, temb: Tensor | None) -> bool:
 
 def _time_embedding(block: Any, temb: Tensor) -> Tensor:
     temb = temb if block.skip_time_act else block.nonlinearity(temb)
-    return linear(block.time_emb_proj, temb)[:, :, None, None]
+    return block.time_emb_proj(temb)[:, :, None, None]
 
 
 def _activated(norm: Any, activation: Any, x: Tensor) -> Tensor:
@@ -94,13 +91,13 @@ def _small_resnet_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | 
     if _is_variant(block, temb):
         return _VARIANT
     activation = block.nonlinearity
-    y = convolved(block.conv1, _activated(block.norm1, activation, x))
+    y = block.conv1(_activated(block.norm1, activation, x))
     if temb is not None:
         y = y + _time_embedding(block, temb)
     y = _activated(block.norm2, activation, y)
-    y = convolved(block.conv2, y if is_idle(dropout := block.dropout) else dropout(y))
+    y = block.conv2(block.dropout(y))
     if (shortcut := block.conv_shortcut) is not None:
-        x = convolved(shortcut, x.contiguous() if block.training else x)
+        x = shortcut(x.contiguous() if block.training else x)
     y = x + y
     return y if y.is_contiguous() else y / 1.0
 

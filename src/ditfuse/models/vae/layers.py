@@ -36,9 +36,9 @@ _RESTATED: dict[type, Restatement] = {}
 
 def through(module: nn.Module, x: Map, /, *args: Any, **kwargs: Any) -> None:
     """`x = module(x, *args, **kwargs)`."""
-    restated, declined = _RESTATED.get(type(module)), None
+    restated, declined = _RESTATED.get(module.__class__), None
     module = borrowed(module, x.device) if restated else module
-    if restated and x.suits_kernels and may_skip(module, type(module)):
+    if restated and x.suits_kernels and may_skip(module, module.__class__):
         declined = restated(module, x, *args, **kwargs)
         if declined is None:
             return
@@ -125,13 +125,12 @@ def convolve(conv: Any, x: Map) -> None:
     x.convolve(Convolution(conv.weight, conv.bias, *options))  # type: ignore[arg-type]
 
 
-def convolved(conv: Any, x: Tensor) -> Tensor:
-    """`conv(x)` on a plain tensor, for what is usually a `Conv2d`."""
-    own = conv._parameters if may_skip(conv, nn.Conv2d) and conv.padding_mode == "zeros" else {}
-    if "weight" not in own or "bias" not in own:
-        return conv(x)
+def _conv2d(conv: Any, input: Tensor) -> Tensor:
+    own = conv._parameters
+    if "weight" not in own or "bias" not in own or conv.padding_mode != "zeros":
+        return conv.forward(input)
     options = conv.stride, conv.padding, conv.dilation, conv.groups
-    return F.conv2d(x, own["weight"], own["bias"], *options)
+    return F.conv2d(input, own["weight"], own["bias"], *options)
 
 
 def silu(x: Map) -> None:
@@ -192,7 +191,7 @@ def _zero_pad(module: Any, x: Map) -> Declined | None:
     return None
 
 
-Reviewed(nn, "Conv2d", restates=["Conv2d._conv_forward"], reviewed="ba96ede1")
+Reviewed(nn, "Conv2d", restates=["Conv2d._conv_forward"], reviewed="ba96ede1", quickly=_conv2d)
 Reviewed(nn, "Conv3d", restates=["Conv3d._conv_forward"], reviewed="fbf589e1")
 Reviewed(nn, "GroupNorm", reviewed="3ae68c77")
 Reviewed(nn, "Sequential", reviewed="49bc3356")

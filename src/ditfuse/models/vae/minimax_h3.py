@@ -95,7 +95,7 @@ def attention(
 
 def _compute_dtype(stock: ModuleType, linear: Any) -> torch.dtype:
     """Stock's search through the module costs the host as much as a launch."""
-    if type(linear) is nn.Linear and "_diffusers_hook" not in vars(linear):
+    if linear.__class__ is nn.Linear and "_diffusers_hook" not in vars(linear):
         dtype = linear.weight.dtype
         if dtype.is_floating_point:
             return dtype
@@ -149,6 +149,6 @@ def family(stock: ModuleType, video: bool) -> Family:
             reviewed="8c5381fb",
         )(group_norm),
         attention_recipe(functools.partial(attention, stock)),
-        *shared.GATED_MLP,
+        shared.swiglu_layer,
     ]
     return Family([decode(decode_video if video else decode_picture), *blocks], parts)

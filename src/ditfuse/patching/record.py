@@ -1,0 +1,169 @@
+"""`Record`: what a block is made of, so that one quick look vouches for all of its modules.
+
+If only known code can run in a block, nothing can change during its call. Its recipe then gets
+direct modules. Each shares all state with a real one, and is of a subclass whose children are plain
+attributes and whose call goes straight to the work. Only `type` tells the two apart.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
+from ditfuse.patching.skipping import FAMILIAR_CODE, REVIEWED
+
+RECORD = "_ditfuse_record"
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
+
+
+@functools.lru_cache(1024)
+def _direct_class(cls: Any, call: Method, children: tuple[str, ...], is_reviewed: bool) -> type:
+    members = {"__slots__": ("_modules", "_real", *children), "__call__": call, "__class__": cls}
+    members |= {"__module__": cls.__module__, "restated": cls if is_reviewed else None}
+    return type(cls)(cls.__name__, (cls,), members)
+
+
+class _Places:
+    """Pairs of a holder and a name, in two lists, so that `map` can look at them all."""
+
+    def __init__(self) -> None:
+        self.holders: list[Any] = []
+        self.names: list[str] = []
+
+    def add(self, holder: object, names: Iterable[str]) -> None:
+        for name in names:
+            self.holders.append(holder)
+            self.names.append(name)
+
+
+class _Survey:
+    """One look at a block. It holds no module, and no weight but through a module's own dicts."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.parts, self.code, self.detours = _Places(), _Places(), _Places()
+        self.containers: list[dict[str, Any]] = []
+        self._kept: list[object] = []
+        """An id stands for its object only while that lives. A module says when it dies."""
+        self._is_known = True
+        self._watch_code(nn.Module, "_call_impl")
+        direct = self._direct(block, {None: None})
+        self.direct = direct if self._is_known else None
+        pairs = dict.fromkeys(zip(self.code.holders, self.code.names))
+        self.code.holders, self.code.names = [own for own, _ in pairs], [name for _, name in pairs]
+        self.found = self.look()
+
+    def look(self) -> tuple[list[Any], ...]:
+        parts = [*map(dict.get, self.parts.holders, self.parts.names)]
+        code = [*map(getattr, self.code.holders, self.code.names, repeat(None))]
+        return [*map(id, parts)], [*map(type, parts)], [*map(len, self.containers)], code
+
+    def _keep(self, own: dict[str, Any], name: str) -> None:
+        self.parts.add(own, [name])
+        self._kept.append(own[name])
+
+    def _watch_code(self, cls: type, *names: str) -> None:
+        """A function is known by its globals, since `functools.wraps` copies its own names."""
+        self.code.add(cls, names)
+        spaces = (getattr(stock_of(getattr(cls, name)), "__globals__", {}) for name in names)
+        homes = (cls.__module__, *(space.get("__name__", "") for space in spaces))
+        self._is_known &= all(home.startswith(FAMILIAR_CODE) for home in homes)
+
+    def _watch_call(self, module: nn.Module) -> Method:
+        """Gives a function that does what the module's call does."""
+        own, cls = vars(module), type(module)
+        self._watch_code(cls, "__call__")
+        self.detours.add(own, _HOOKS)
+        if is_class_forward(own.get("forward"), module):  # A removed hook leaves that behind.
+            self._keep(own, "forward")
+        else:
+            self.detours.add(own, ["forward"])
+            self.parts.add(own, own.keys() & {"forward"})
+        if cls in REVIEWED:
+            reviewed = REVIEWED[cls].serving(module)
+            for owner, name in reviewed.places:
+                self.code.add(owner, [name])
+            self._is_known &= not reviewed.differs(module)
+            call = reviewed.shortcut(module)
+        else:
+            self._watch_code(cls, "forward")
+            call = cls.forward
+        # An attention of transformers hands itself to a function that users may register.
+        self._is_known &= "config" not in own or call is not stock_of(cls.forward)
+        is_container = call is nn.Module.forward
+        self._is_known &= (is_container or cls.__call__ is nn.Module.__call__) and not is_ours(call)
+        return call
+
+    def _direct(self, module: Any, made: dict[Any, Any]) -> Any:
+        if module in made:
+            self._is_known &= module is None or made[module] is not None  # It may hold itself.
+            return made[module]
+        own, cls, is_block = vars(module), module.__class__, len(made) == 1
+        made[module] = None
+        self.containers.append(own)
+        if "processor" in own:
+            self._keep(own, "processor")
+            self._watch_code(type(module.processor), "__call__")
+        call = cls.forward if is_block else self._watch_call(module)
+        if module._modules:
+            self.containers.append(module._modules)
+            self._keep(own, "_modules")
+            self.parts.add(module._modules, module._modules)
+        children = {name: self._direct(child, made) for name, child in module._modules.items()}
+        if self._is_known:
+            names = (name for name in children if name.isidentifier() and name[0] != "_")
+            slots = tuple(name for name in names if not hasattr(cls, name) and name not in own)
+            made[module] = object.__new__(_direct_class(cls, call, slots, cls in REVIEWED))
+            values = {"__dict__": own, "_modules": children, "_real": weakref.ref(module)}
+            for name, value in (*values.items(), *((name, children[name]) for name in slots)):
+                object.__setattr__(made[module], name, value)
+        return made[module]
+
+
+class Record:
+    """A block holds its own. It lets go of everything when one of the block's modules is freed."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.block = weakref.ref(block)
+        self.survey: _Survey | None = None
+        self._modules: list[weakref.ref[nn.Module]] = []
+
+    def renew(self, block: nn.Module) -> _Survey:
+        forget: Callable[[], Any] = weakref.WeakMethod(self._forget)
+        self._modules = [weakref.ref(m, lambda _: (forget() or bool)()) for m in block.modules()]
+        self.survey = survey = _Survey(block)
+        return survey
+
+    def _forget(self) -> None:
+        self.survey = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the block makes its own."""
+        return tuple, ()
+
+
+def direct(block: nn.Module) -> Any:
+    """What a recipe gets in the block's place: its direct module, or else the block itself."""
+    record = block.__dict__.get(RECORD)
+    survey = record.survey if record and record.block() is block else None
+    if survey is None or survey.look() != survey.found:
+        if is_compiling():  # An export must leave the block as it is.
+            return block
+        if not record or record.block() is not block:
+            record = block.__dict__[RECORD] = Record(block)
+        survey = record.renew(block)
+    if survey.direct is None or _global_forward_hooks or _global_forward_pre_hooks:
+        return block
+    detours = survey.detours
+    return block if any(map(dict.get, detours.holders, detours.names)) else survey.direct
+
+
+def real(module: Any) -> nn.Module:
+    """What a recipe hands to code that may be a user's."""
+    return module._real() if "restated" in type(module).__dict__ else module
