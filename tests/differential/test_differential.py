@@ -21,10 +21,12 @@ from ditfuse.runtime.choice import backend
 from tests.differential.parts import KINDS
 from tests.models.rig import tensors_of
 from tests.support.bits import assert_same_bits
+from tests.support.cuda_autocast import cudas_autocast
 from tests.support.switches import cudnn, matmul, switched
 from tests.support.tensors import real_strides
 
 CASES = int(os.environ.get("CASES", "18"))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REPEATS = (3, 2, 3)
 """How often each of a case's calls is made. The third time, it may be replayed."""
 
@@ -38,6 +40,8 @@ SETTINGS = {
     "no cuDNN": (cudnn, "enabled", False),
     "math attention": lambda: sdpa_kernel(SDPBackend.MATH),
     "inference mode": torch.inference_mode,
+    "autocast to bf16": lambda: cudas_autocast(DEVICE, torch.bfloat16),
+    "autocast to fp16": lambda: cudas_autocast(DEVICE, torch.float16),
 }
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from ditfuse.ops import orders
+from tests.support.cuda_autocast import POLICIES, cast
 
 f32 = np.float32
 MODELLED = {
@@ -226,11 +227,17 @@ MODELS = {
 }
 
 
+_OPERATORS = {"pow": "pow.Tensor_Scalar", "normalize": "linalg_vector_norm"}
+
+
 class CudaArithmetic(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         model, kwargs = MODELS.get(function), kwargs or {}
         if model and isinstance(args[0], torch.Tensor) and args[0].is_cpu and args[0].numel():
-            with np.errstate(all="ignore"):
+            name = _OPERATORS.get(function.__name__, function.__name__)
+            if torch.is_autocast_enabled("cpu") and name in POLICIES:
+                args, kwargs = cast(POLICIES[name], (args, kwargs))
+            with np.errstate(all="ignore"), torch._C._DisableAutocast():
                 result = model(*args, **kwargs)
             if result is not NotImplemented:
                 return result

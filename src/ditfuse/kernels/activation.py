@@ -27,7 +27,7 @@ def activation_kernel(
     x = load(gate, tile)
     if up is not None:
         up = load(up, tile)
-    y = activate(x, FUNCTION, ERF).to(x.dtype)
+    y = activate(x, FUNCTION, ERF).to(out[0].dtype.element_ty)
     if up is not None:
         y = multiply(y, up)
     store(out, tile, y)

@@ -111,7 +111,7 @@ def channel_kernel(
                 y = activate(y, ACTIVATION, None).to(y.dtype)
             if rows is not None and SPACE_MODE == "constant":
                 y = tl.where(inside[:, None], y, 0)
-            store_map(out, target, present, span, y)
+            store_map(out, target, present, span, y.to(out[0].dtype.element_ty))
 
 
 @triton.jit

@@ -22,9 +22,13 @@ from ditfuse.runtime.launch import (
 from ditfuse.runtime.operator import Operator
 
 
-def _gelu_in_steps(x: Tensor) -> Tensor:
-    """The tanh approximation as transformers spells it out, which rounds after each step."""
-    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x.pow(3.0))))
+def _gelu_in_steps(x: Tensor, wide: bool = False) -> Tensor:
+    """The tanh approximation as transformers spells it out, which rounds after each step.
+
+    Under autocast, the power and all that follows from it are `wide`.
+    """
+    cube = (checks.at_least_float32(x) if wide else x).pow(3.0)
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * cube)))
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,6 +37,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_erf": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "gelu_in_steps": _gelu_in_steps,
+    "gelu_in_wide_steps": functools.partial(_gelu_in_steps, wide=True),
 }
 """Each name that the kernel knows, with its reference."""
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
@@ -67,7 +72,8 @@ class ActivationCall(NamedTuple):
             if up.dtype != gate.dtype:
                 raise TypeError(f"up has dtype {up.dtype}; expected {gate.dtype}, like gate")
             checks.check_broadcast("up", up, gate.shape)
-        return [Result(gate.shape, gate.dtype, ("x", "gate", "up"))]
+        least = torch.float32 if self.function == "gelu_in_wide_steps" else gate.dtype
+        return [Result(gate.shape, torch.promote_types(gate.dtype, least), ("x", "gate", "up"))]
 
     def reference(self) -> list[Tensor]:
         gate, up, *_ = self.unpacked()

@@ -185,3 +185,13 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
         y = F.rms_norm(x, width, weight, norm.eps)
         y = y if bias is None else y + bias
     return y.to(dtype) if widened and norm.rounding == "output" else y
+
+
+def normalised_dtype(dtype: torch.dtype, norm: Norm | None) -> torch.dtype:
+    """That of `normalise`, for an input of that dtype."""
+    if norm is None or norm.rounding == "output":
+        return dtype
+    if norm.rounding == "fp32":
+        return torch.promote_types(dtype, torch.float32)
+    dtype = dtype if norm.weight is None else norm.weight.dtype
+    return dtype if norm.bias is None else torch.promote_types(dtype, norm.bias.dtype)

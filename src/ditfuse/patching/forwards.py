@@ -8,7 +8,7 @@ so unpatched models are not affected. PyTorch's own classes are never touched.
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -81,10 +81,22 @@ def is_class_forward(forward: object, module: nn.Module) -> bool:
     )
 
 
+def prepared_forward(module: nn.Module) -> CellType | None:
+    """Where `accelerator.prepare` keeps the class's forward, if that is all that it has wrapped."""
+    converter = getattr(vars(module).get("forward"), "__wrapped__", None)
+    wrapper = getattr(converter, "model_forward", None)
+    if type(wrapper) is not FunctionType or wrapper.__code__.co_name != "decorate_autocast":
+        return None
+    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or ())).get("func")
+    return cell if cell and stock_of(cell.cell_contents) is stock_of(type(module).forward) else None
+
+
 def rebind(module: nn.Module) -> None:
     """Gives a module's hooks the present methods of their classes, in place of earlier ones."""
     if "forward" not in vars(module):
         return
+    if cell := prepared_forward(module):
+        cell.cell_contents = type(module).forward
     for holder, name in slots(module):
         if is_class_forward(getattr(holder, name, None), module):
             setattr(holder, name, MethodType(type(module).forward, module))
@@ -99,5 +111,7 @@ def rebind(module: nn.Module) -> None:
 
 def reaches_ours(module: nn.Module) -> bool:
     """Whether calling `module` is known to arrive at our function."""
+    if cell := prepared_forward(module):
+        return is_ours(cell.cell_contents)
     found = (getattr(holder, name, None) for holder, name in slots(module))
     return any(is_class_forward(f, module) and f.__func__ in _stock_of for f in found)  # type: ignore[union-attr]

@@ -134,8 +134,8 @@ def _attempt(
     if differs or not (module.__class__ is recipe.stock_class or recipe.inherited):
         return Declined("its code differs from the code that the recipe restates")
     transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if transformed or _is_any_autocast_enabled():
-        return Declined(steps.mode_obstacle() or "")
+    if (transformed or _is_any_autocast_enabled()) and (reason := steps.mode_obstacle()):
+        return Declined(reason)
     may_start = torch.is_grad_enabled() and not (step and step.frozen)
     if may_start and (reason := steps.gradient_obstacle(module, args, kwargs)):
         return Declined(reason)

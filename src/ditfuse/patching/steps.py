@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from ditfuse.patching import autocast
 from ditfuse.patching.forwards import GRAPHS, MARK, Method
 from ditfuse.patching.skipping import runs_unknown_code
 from ditfuse.runtime import choice, settings
@@ -46,11 +47,9 @@ def device_obstacle(*devices: torch.device) -> str | None:
 
 
 def mode_obstacle() -> str | None:
-    if torch._C._is_any_autocast_enabled():
-        return "autocast is on, and changes where the stock code rounds"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation is on"
-    return None
+    return autocast.obstacle() if torch._C._is_any_autocast_enabled() else None
 
 
 def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str | None:

@@ -28,6 +28,7 @@ from tests.models.denoisers.never_worse import NeverWorseContract
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
+from tests.support.cuda_autocast import cudas_autocast, mixed_precisions
 from tests.support.frames import assert_fewer_frames
 
 either_order = pytest.mark.parametrize(
@@ -304,15 +305,11 @@ class FamilyContract(NeverWorseContract):
         assert {r.partition(": ")[2] for r in report(rig.twin).reasons} == {"gradients are needed"}
         rig.assert_same()
 
-    @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
-    def test_autocast_runs_as_stock(self, rig):
-        with (
-            on_kernels(gradients=True),
-            torch.no_grad(),
-            torch.autocast(rig.device, torch.bfloat16),
-        ):
-            assert_same_bits(patch(rig.twin)(**rig.inputs), rig.stock(**rig.inputs))
-        assert any("autocast" in reason for reason in report(rig.twin).reasons)
+    @mixed_precisions
+    def test_autocast(self, device, weights, products, widens_rms):
+        rig = Rig(self.sample.small(), device, weights)
+        with cudas_autocast(device, products, widens_rms):
+            rig.assert_all_fused()
 
     @either_order
     def test_compiled_blocks_keep_eagers_bits(self, rig, order):

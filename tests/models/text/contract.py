@@ -12,6 +12,7 @@ from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.reporting import report
 from tests.models.rig import on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
+from tests.support.cuda_autocast import cudas_autocast, mixed_precisions
 from tests.support.tensors import real_strides
 
 
@@ -45,6 +46,13 @@ class Contract:
         assert_same(stock, twin, **self.sample.inputs(9, device, batch=2))
         assert_same(stock, twin, **self.sample.inputs(1, device))
         assert report(twin).reasons == {}
+
+    @mixed_precisions
+    def test_autocast(self, device, weights, products, widens_rms):
+        stock, twin = self.pair(device, weights)
+        with cudas_autocast(device, products, widens_rms):
+            assert_same(stock, twin, **self.sample.inputs(9, device, batch=2))
+        assert all("RMSNorm" in reason and weights != products for reason in report(twin).reasons)
 
     def test_attention_weights(self, device):
         pair = self.pair(device, feature=lambda model: model.set_attn_implementation("eager"))

@@ -14,6 +14,7 @@ from ditfuse.patching.reporting import report
 from ditfuse.samples.autoencoders import noise
 from tests.models.rig import on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
+from tests.support.cuda_autocast import cudas_autocast, mixed_precisions
 from tests.support.tensors import real_strides
 
 
@@ -96,6 +97,12 @@ class Contract(BriefContract):
     @pytest.mark.parametrize("element", [torch.float16, torch.float32], ids=["fp16", "fp32"])
     def test_other_dtypes(self, device, element):
         self.pair(device, dtype=element).assert_all_fused()
+
+    @mixed_precisions
+    def test_autocast(self, device, weights, products, widens_rms):
+        pair = self.pair(device, dtype=weights)
+        with cudas_autocast(device, products, widens_rms):
+            pair.assert_all_fused()
 
     def test_a_batch_in_channels_last(self, device):
         self.pair(device, batch=2).assert_all_fused(layout=channels_last)

@@ -6,6 +6,7 @@ import itertools
 import threading
 import weakref
 
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,13 @@ from torch import nn
 
 from ditfuse.models.denoisers import flux2
 from ditfuse.patching.forwards import GRAPHS
-from ditfuse.patching.replay import gpu, graphs
+from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.replay import code, gpu, graphs
 from ditfuse.patching.reporting import report
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.patching.replay.pair import Pair
 from tests.support.bits import assert_same_bits
+from tests.support.cuda_autocast import with_cudas_lists
 
 
 def test_a_config_that_is_edited_in_place(device):
@@ -27,6 +30,36 @@ def test_a_config_that_is_edited_in_place(device):
     pair.change(lambda model: setattr(model.config, "center_input_sample", True))
     assert not torch.equal(pair.stock(**pair.inputs)[0], before)
     assert pair.steps(4) == 1
+
+
+@pytest.fixture
+def cudas_lists(monkeypatch):
+    """Their model is Python, which would rule a replay out."""
+    monkeypatch.setattr(code, "_HELPERS", code._HELPERS | {"tests"})
+    with with_cudas_lists():
+        yield
+
+
+@pytest.mark.usefixtures("cudas_lists")
+def test_each_autocast_has_its_own_graph_which_casts_the_present_weights(pair):
+    pair.change(lambda model: model.proj_out.float())
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(pair.device, dtype):
+            assert pair.steps(3) == 1
+        pair.change(lambda model: model.proj_out.weight.data.neg_())
+        with torch.autocast(pair.device, dtype):
+            assert pair.steps(1) == 1
+
+
+@pytest.mark.usefixtures("cudas_lists")
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_model_that_accelerate_has_prepared(pair, order, monkeypatch):
+    monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
+    if order == "before":
+        unpatch(pair.twin)
+    pair.change(accelerate.Accelerator(mixed_precision="bf16").prepare)
+    patch(pair.twin, graphs=True)
+    assert (pair.steps(3), pair.reason()) == (1, "")
 
 
 REPLACED = {

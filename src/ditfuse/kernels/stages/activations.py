@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ditfuse.kernels.stages.arithmetic import add, divide, fma, plus, times
+from ditfuse.kernels.stages.arithmetic import add, divide, fma, multiply, plus, times
 
 TANH_NEAR = tl.constexpr((0.015739683, -0.052303962, 0.13315298, -0.33332768, 0.0))
 
@@ -47,9 +47,10 @@ def _erf(x: tl.tensor, ERF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _gelu_in_steps(x: tl.tensor) -> tl.tensor:
-    inner = times(add(x, times(x * x * x, 0.044715)), 0.7978845608028654)
-    return times(x, 0.5) * plus(_tanh(inner.to(tl.float32)).to(x.dtype), 1.0)
+def _gelu_in_steps(x: tl.tensor, base: tl.tensor) -> tl.tensor:
+    """`base` is x in the dtype in which it is cubed."""
+    inner = times(add(x, times(base * base * base, 0.044715)), 0.7978845608028654)
+    return multiply(times(x, 0.5), plus(_tanh(inner.to(tl.float32)).to(base.dtype), 1.0))
 
 
 @triton.jit
@@ -63,7 +64,9 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tens
     elif FUNCTION == "gelu_tanh":
         return 0.5 * z * (1.0 + _tanh(0.7978845608028654 * fma(0.044715, z * z * z, z)))
     elif FUNCTION == "gelu_in_steps":
-        return _gelu_in_steps(x)
+        return _gelu_in_steps(x, x)
+    elif FUNCTION == "gelu_in_wide_steps":
+        return _gelu_in_steps(x, z)
     else:
         tl.static_assert(FUNCTION == "gelu_erf", "unknown activation")
         return z * 0.5 * (1.0 + _erf(z * 0.7071067811865476, ERF))

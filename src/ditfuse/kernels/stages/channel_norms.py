@@ -12,6 +12,7 @@ from ditfuse.kernels.stages.arithmetic import (
     divide,
     fma,
     magnitude,
+    multiply,
     plus,
     quick_divide,
     rounded,
@@ -139,7 +140,7 @@ def normalised(
             y = divide(x, divisor[0])
         y = rounded(y, x.dtype)
         if NORM.kind == "unit":
-            y = times(y, numbers[1]) * weight
+            y = multiply(times(y, numbers[1]), weight)
             if shift is None:  # Stock adds 0.0, which changes the sign of a negative zero.
                 shift = tl.full((1, 1), 0.0, x.dtype)
             y = add(y, shift)

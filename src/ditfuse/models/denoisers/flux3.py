@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts.attention import (
     PROJECTIONS,
+    Stream,
     Tables,
     attend,
-    fit_one_kernel,
     project,
     project_out,
     real_rope,
@@ -22,6 +22,7 @@ from ditfuse.models.parts.norms import fusable, upcasting
 from ditfuse.models.parts.positions import rotary_tables
 from ditfuse.ops.activation import swiglu
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
+from ditfuse.ops.norm import normalised_dtype
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
@@ -45,9 +46,10 @@ def _side_by_side(module: nn.Module, text: list[Tensor], image: list[Tensor]) ->
     shapes = [(batch, tokens, width)] * 3 + [(batch, more, width)] * 3
     usual = [(x.shape, x.dtype) for x in text + image] == [*zip(shapes, [dtype] * 6)]
     if usual and (norm := fusable(module, text[0])):
-        both = text[0].new_empty(batch, tokens + more, width)
+        dtype = torch.promote_types(dtype, normalised_dtype(dtype, norm))
+        both = text[0].new_empty(batch, tokens + more, width, dtype=dtype)
         for operands, out in zip((text, image), both.split_with_sizes((tokens, more), 1)):
-            modulate(*operands, norm=norm, out=out)
+            modulate(*operands, norm=norm, out=out, out_dtype=dtype)
         return both
     image_y = modulated(module, *image)
     return torch.cat([modulated(module, *text), image_y], 1)
@@ -98,7 +100,12 @@ def attention(
     q, k, v = map(torch.unflatten, projections, (-1,) * 3, ((attn.heads, -1),) * 3)
     rope = real_rope(image_rotary_emb, q)
     q_norm, k_norm = upcasting(attn.norm_q, q, "fp32"), upcasting(attn.norm_k, k, "fp32")
-    if q_norm and k_norm and q.dtype == v.dtype and fit_one_kernel(q, k, rope):
+    if (
+        q_norm
+        and k_norm
+        and q.dtype == v.dtype
+        and Stream(q, k, v, q_norm, k_norm, rope).result_dtype()
+    ):
         q, k = QK_NORM_ROPE(head_fields(q, k, None, q_norm, k_norm, rope), (None, None))
     else:
         q, k = attn.norm_q(q.float()), attn.norm_k(k.float())

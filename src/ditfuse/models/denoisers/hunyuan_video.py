@@ -29,8 +29,8 @@ from ditfuse.models.parts.blocks import (
     modulated,
     per_sample,
 )
-from ditfuse.models.parts.mlp import attention_beside_mlp, is_usual
-from ditfuse.ops.head.qk_norm_rope import qk_norm_rope
+from ditfuse.models.parts.mlp import attention_beside_mlp
+from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.copies import name_of
@@ -174,16 +174,17 @@ def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
     q, k, v, q_norm, k_norm, _ = both
     parts = (slice(split), rope), (slice(split, None), None)
     # At other head sizes, PyTorch's order for a norm can depend on how many tokens it is given.
-    if q.shape[-1] != 128 or (q.dtype, q.shape) != (k.dtype, k.shape) or not is_usual(q):
+    dtype = both._replace(rope=rope).result_dtype()
+    if q.shape[-1] != 128 or q.shape != k.shape or not dtype:
         q, k = (
             torch.cat([rotated(x[:, part], None, turn) for part, turn in parts], 1)
             for x in (normalised(q, q_norm), normalised(k, k_norm))
         )
         return q, k, v
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    q_out, k_out = q.new_empty(q.shape, dtype=dtype), k.new_empty(k.shape, dtype=dtype)
     for part, turn in parts:
         out = q_out[:, part], k_out[:, part]
-        qk_norm_rope(q[:, part], k[:, part], q_norm=q_norm, k_norm=k_norm, rope=turn, out=out)
+        QK_NORM_ROPE(head_fields(q[:, part], k[:, part], None, q_norm, k_norm, turn, dtype), out)
     return q_out, k_out, v
 
 

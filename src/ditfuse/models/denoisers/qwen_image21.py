@@ -10,7 +10,6 @@ from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
     Heads,
     Stream,
-    fit_one_kernel,
     normalised,
     queries_and_keys,
     stream,
@@ -104,7 +103,7 @@ def _after_cache(own: Stream, cached_k: Tensor, cached_v: Tensor) -> Heads:
     alike = all(
         (x.shape, x.dtype) == ((batch, known, *heads), k.dtype) for x in (cached_k, cached_v)
     )
-    if not (alike and k.shape == v.shape and fit_one_kernel(q, k, rope)):
+    if not (alike and k.shape == v.shape and own.result_dtype() == k.dtype):
         q, k, v = queries_and_keys(own)
         return q, torch.cat([cached_k, k], 1), torch.cat([cached_v, v], 1)
     all_k, all_v = (k.new_empty(batch, known + tokens, *heads) for _ in range(2))
@@ -137,7 +136,10 @@ def heads(
     rope = None if rotary_emb is None else reused(Rope.from_complex, (rotary_emb,))
     x, size = hidden_states, (-1, attn.inner_dim // attn.heads)
     own = stream(linears(x, attn.to_q, attn.to_k, attn.to_v), size, attn.norm_q, attn.norm_k, rope)
-    if not own.q.dtype == own.k.dtype == own.v.dtype:
+    for norm in (own.q_norm, own.k_norm):  # Stock rounds their results at once.
+        if norm and norm.rounding == "fp32" and own.q.dtype == own.k.dtype == own.v.dtype:
+            norm.rounding = "output"
+    if own.result_dtype() != own.v.dtype:
         q, k = normalised(own.q, own.q_norm), normalised(own.k, own.k_norm)
         own = Stream(q.to(own.v.dtype), k.to(own.v.dtype), own.v, None, None, rope)
     if layer_cache is not None and kv_cache_mode == "cached":

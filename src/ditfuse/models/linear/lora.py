@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
 from ditfuse.ops.low_rank import FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
+from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.launch import VECTOR_BYTES
+
+_ALIGNMENT = 256  # cuBLAS tells no larger one from that of a new tensor.
 
 Product = tuple[Tensor, Tensor, int, float]
 """An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
@@ -21,19 +24,32 @@ Product = tuple[Tensor, Tensor, int, float]
 
 def _plain_factor(up: nn.Module, down: Tensor, y: Tensor) -> Tensor | None:
     """The weight of `up`, if a kernel may do `up(down)` from that alone."""
-    weight, shape = up._parameters.get("weight"), y.shape
+    weight, shape, cast = up._parameters.get("weight"), y.shape, autocast.product_dtype(y)
     if (
         type(weight) is nn.Parameter
         and up._parameters.get("bias", up) is None
         and may_skip(up, nn.Linear)
-        and weight.dtype == down.dtype == y.dtype
+        and (cast if cast and weight.dtype in KERNEL_DTYPES else weight.dtype)
+        == down.dtype
+        == y.dtype
         and len(shape) > 1
         and (shape[:-1], shape[-1]) == (down.shape[:-1], weight.shape[0])
         and weight.is_contiguous() & down.is_contiguous() & y.is_contiguous()
         and not (weight.data_ptr() | down.data_ptr()) % VECTOR_BYTES  # cuBLAS chooses by that too.
     ):
-        return weight
+        return weight if weight.dtype == y.dtype else weight.to(y.dtype)
     return None
+
+
+def _is_cast_back(x: Tensor, dropout: nn.Module, down: nn.Module) -> bool:
+    """Whether autocast would undo peft's cast of x to fp32, and nothing would see either."""
+    return (
+        x.dtype == autocast.product_dtype(x)
+        and may_skip(dropout, nn.Identity)
+        and may_skip(down, nn.Linear)
+        and x.is_contiguous()
+        and not x.data_ptr() % _ALIGNMENT
+    )
 
 
 def _with_products(y: Tensor, waiting: list[Product], ours: bool) -> Tensor:
@@ -73,7 +89,10 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     for name in adapters:
         up, scaling = ups[name], layer.scaling[name]
         dropout, wanted = dropouts[name], downs[name].weight.dtype
-        x = x if x.dtype == wanted else layer._cast_input_dtype(x, wanted)
+        if x.dtype != wanted:
+            is_last = name == adapters[-1] and wanted == torch.float32
+            if not (is_last and _is_cast_back(x, dropout, downs[name])):
+                x = layer._cast_input_dtype(x, wanted)
         down = downs[name](dropout(x))
         if is_tiny:  # A kernel would not pay for its launch.
             y = y + up(down) * scaling

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.norms import called, fusable
 from ditfuse.models.parts.projections import linears
-from ditfuse.ops.head.call import QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
+from ditfuse.ops.head.call import APPLY_ROPE, QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
-from ditfuse.ops.norm import Norm
+from ditfuse.ops.norm import Norm, normalised_dtype
 from ditfuse.ops.rope import Rope
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.memo import reused
@@ -33,6 +33,17 @@ class Stream(NamedTuple):
     q_norm: Norm | None
     k_norm: Norm | None
     rope: Rope | None = None
+
+    def result_dtype(self) -> torch.dtype | None:
+        """That of q and k after their norms, if one kernel can take them both."""
+        q, k, _, q_norm, k_norm, rope = self
+        own, other = q.shape, k.shape  # They may differ in their number of heads.
+        alike = own == other or (own[0], own[1], own[3]) == (other[0], other[1], other[3])
+        if not (alike and q.dtype == k.dtype and _fits(rope, q)):
+            return None
+        dtype = normalised_dtype(q.dtype, q_norm)
+        fits = q.stride() == k.stride() or _fits(None, k)
+        return dtype if fits and dtype == normalised_dtype(k.dtype, k_norm) else None
 
 
 def project(attn: Any, x: Tensor) -> list[Tensor]:
@@ -85,7 +96,8 @@ def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = Tru
     if rope is None:
         return normalised(x, norm)
     if _fits(rope, x):
-        return apply_rope(x, rope, norm=norm)
+        call = head_fields(x, None, None, norm, None, rope, normalised_dtype(x.dtype, norm))
+        return APPLY_ROPE(call, (None,))[0]
     x = normalised(x, norm)
     if rope.cos.ndim > 2 and x.shape[0] == 1:
         x = x.expand(rope.cos.shape[0], -1, -1, -1)
@@ -94,25 +106,11 @@ def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = Tru
     return apply_rope(wide, rope, out=torch.empty_like(wide)).to(x.dtype)
 
 
-def fit_one_kernel(q: Tensor, k: Tensor, rope: Rope | None) -> bool:
-    """They may differ in their number of heads."""
-    own, other = q.shape, k.shape
-    alike = own == other or (own[0], own[1], own[3]) == (other[0], other[1], other[3])
-    return (
-        alike
-        and q.dtype == k.dtype
-        and _fits(rope, q)
-        and (q.stride() == k.stride() or _fits(None, k))
-    )
-
-
 def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
     """One stream's normalised and rotated q and k, and its v."""
     q, k, v, q_norm, k_norm, rope = part
-    if fit_one_kernel(q, k, rope):
-        q, k = QK_NORM_ROPE(
-            head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope), (None, None)
-        )
+    if dtype := part.result_dtype():
+        q, k = QK_NORM_ROPE(head_fields(q, k, None, q_norm, k_norm, rope, dtype), (None, None))
         return q, k, v
     return rotated(q, q_norm, rope, in_fp32), rotated(k, k_norm, rope, in_fp32), v
 
@@ -126,8 +124,6 @@ def _alike(first: Stream, second: Stream) -> bool:
         and shape == k.shape == v.shape
         and other == other_k.shape == other_v.shape
         and (shape[0], shape[2], shape[3]) == (other[0], other[2], other[3])
-        and _fits(first.rope, q)
-        and _fits(second.rope, other_q)
     )
 
 
@@ -139,20 +135,20 @@ def _split_rope(cos: Tensor, sin: Tensor, first: int) -> tuple[Rope, Rope]:
 
 def joint(first: Stream, second: Stream, tables: Tables = None) -> Heads:
     """Two streams' tokens in turn, each written straight to its place. `tables` turn them all."""
-    if not _alike(first, second):
+    dtype = first.result_dtype()
+    if not (dtype and dtype == second.result_dtype() and _alike(first, second)):
         q, k, v = (torch.cat(pair, 1) for pair in zip(*map(queries_and_keys, (first, second))))
         rope = None if tables is None else Rope(tables[0], tables[1])
         return rotated(q, None, rope), rotated(k, None, rope), v
 
     (batch, tokens, heads, size), more = first.q.shape, second.q.shape[1]
     shape, lengths = (batch, tokens + more, heads, size), (tokens, more)
-    q, k, v = first.q.new_empty(shape), first.q.new_empty(shape), first.q.new_empty(shape)
+    q, v = first.q.new_empty(shape, dtype=dtype), first.v.new_empty(shape)
+    k = q.new_empty(shape)
     outs = zip(*[buffer.split_with_sizes(lengths, 1) for buffer in (q, k, v)])
     ropes = (first.rope, second.rope) if tables is None else reused(_split_rope, tables, tokens)
     for part, rope, out in zip((first, second), ropes, outs):
-        QKV_NORM_ROPE(
-            head_fields(*part[:3], q_norm=part.q_norm, k_norm=part.k_norm, rope=rope), out
-        )
+        QKV_NORM_ROPE(head_fields(*part[:5], rope, dtype), out)
     return q, k, v
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse.models.parts.norms import fusable
-from ditfuse.ops.norm import Norm
+from ditfuse.ops.norm import Norm, normalised_dtype
 from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, row_fields
+from ditfuse.runtime.call import KERNEL_DTYPES
 
 Operands = dict[str, Any]
 """Keywords of `row_fields`: `gate`, `scale`, `shift`, their tables, `index` and so on."""
@@ -81,10 +82,12 @@ def residual_modulated(
     With `upcast`, a gated sum is rounded to x's dtype.
     """
     dtype, rounded = x.dtype, upcast and gate is not None
+    held = KERNEL_DTYPES if dtype is torch.float32 else (dtype,)
     keeps_dtype = rounded or (
-        update.dtype == dtype
-        and (gate is None or gate.dtype == dtype)
-        and (gate_table is None or gate_table.dtype == dtype)
+        (update.dtype if update_norm is None else normalised_dtype(update.dtype, update_norm))
+        in held
+        and (gate is None or gate.dtype in held)
+        and (gate_table is None or gate_table.dtype in held)
     )
     if keeps_dtype and (norm := fusable(module, x, upcast)):
         call = row_fields(

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ditfuse.ops import orders
-from ditfuse.ops.norm import READERS, Norm
+from ditfuse.ops.norm import READERS, Norm, read_written_out
 from ditfuse.ops.row.call import MODULATE, row_fields
+from ditfuse.patching import autocast
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, note_called
@@ -45,16 +46,35 @@ def _mixed_rms_is_by_mean(device: torch.device) -> bool:
     return orders.mixed_rms_is_by_mean(device)
 
 
-def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
-    """For `F.rms_norm(x.float(), weight)`, which takes another way if the weight is 16-bit."""
-    dtype = torch.float32 if norm.weight is None else norm.weight.dtype
-    if norm.width != x.shape[-1] or x.dtype not in KERNEL_DTYPES or dtype not in KERNEL_DTYPES:
-        return None
-    norm.rounding = rounding
-    if dtype != torch.float32:
+def _as_pytorch_takes_it(norm: Norm, x: Tensor, dtype: torch.dtype) -> Norm | None:
+    """For torch's own norm of x as that dtype. Autocast or a weight's dtype may change its way."""
+    if autocast.widens(f"{norm.kind}_norm", x.device):
+        norm.rounding = "fp32"
+    elif norm.weight is not None and norm.weight.dtype != dtype:
+        if norm.kind == "layer" or not _mixed_rms_is_by_mean(x.device):
+            return None
         norm.kind = "rms_by_mean"
-        return norm if _mixed_rms_is_by_mean(x.device) else None
+    elif norm.bias is not None and norm.bias.dtype != dtype:
+        return None
     return norm
+
+
+def _suits_kernels(norm: Norm, x: Tensor) -> bool:
+    weight, bias = norm.weight, norm.bias
+    return (
+        norm.width == x.shape[-1]
+        and x.dtype in KERNEL_DTYPES
+        and (weight is None or weight.dtype in KERNEL_DTYPES)
+        and (bias is None or bias.dtype in KERNEL_DTYPES)
+        and (x.is_cuda or x.device.type != "npu")  # NPUs have norms of their own.
+    )
+
+
+def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
+    """For `F.rms_norm(x.float(), weight)`, whose result is then rounded in that way."""
+    found = _as_pytorch_takes_it(norm, x, torch.float32) if _suits_kernels(norm, x) else None
+    norm.rounding = rounding
+    return found
 
 
 def upcasting(module: nn.Module, x: Tensor, rounding: str) -> Norm | None:
@@ -70,23 +90,27 @@ def upcasting(module: nn.Module, x: Tensor, rounding: str) -> Norm | None:
 def fusable(module: nn.Module, x: Tensor, upcast: bool = False, own: bool = False) -> Norm | None:
     """The norm for a kernel to apply to `x`, or to `x.float()` with `upcast`, or else None.
 
-    `own` says that this is the module's own call, so that nothing is skipped. NPUs have their own.
+    `own` says that this is the module's own call, so that nothing is skipped.
     """
-    cls, dtype = module.__class__, x.dtype
+    cls = module.__class__
     reader = READERS.get((cls.__module__, cls.__name__))
     if reader and not own and "forward" in module.__dict__:
         module = borrowed(module, x.device)
     norm = reader(module) if reader and (own or may_skip(module, cls)) else None
-    if norm is not None and norm.plus_one:  # Such a module upcasts its input itself.
+    upcasts = norm is not None and norm.rounding == "fp32"
+    if norm is None or not _suits_kernels(norm, x):
+        norm = None
+    elif norm.plus_one:  # Such a module upcasts its input itself.
         norm = of_floats(norm, x, "output")
-    elif norm is not None:
-        fits = norm.width == x.shape[-1] and dtype in KERNEL_DTYPES
-        for parameter in () if norm.rounding == "fp32" else (norm.weight, norm.bias):
-            fits = fits and (parameter is None or parameter.dtype == dtype)
-        norm = norm if fits and (x.is_cuda or x.device.type != "npu") else None
+    elif norm.rounding == "output":
+        norm = _as_pytorch_takes_it(norm, x, x.dtype)
+    elif reader is read_written_out and norm.weight.dtype != x.dtype:  # type: ignore[union-attr]
+        # It rounds to x's dtype before the weight, and not to the weight's.
+        norm.kind, norm.rounding = "rms_by_mean", "output"
+        norm = norm if x.dtype == torch.float32 else None
     if norm is None and not own:
         note_called(module)
-    return norm if own or (norm is not None and (norm.rounding == "fp32") == upcast) else None
+    return norm if own or upcasts == upcast else None
 
 
 def absorb(module: nn.Module | None, x: Tensor) -> tuple[Tensor, Norm | None]:
@@ -106,5 +130,6 @@ def called(module: nn.Module, x: Tensor, head_major: bool) -> Tensor:
 def norm_alone(module: nn.Module, x: Floats, /) -> Tensor | Declined:
     """A norm that is called after all, for its hooks or by stock code, is still one kernel."""
     if norm := fusable(module, x, own=True):
-        return MODULATE(row_fields(x, norm=norm, dtype=x.dtype, as_eager=True), (None,))[0]
+        dtype = x.dtype if norm.rounding == "fp32" else None
+        return MODULATE(row_fields(x, norm=norm, dtype=dtype, as_eager=True), (None,))[0]
     return Declined("its weight or its input is not of a dtype and width that the recipe knows")

@@ -5,16 +5,17 @@ import inspect
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import activations
 
-from ditfuse.models.parts.attention import fit_one_kernel, normalised
+from ditfuse.models.parts.attention import Stream, normalised
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
 from ditfuse.models.parts.mlp import gated_silu
 from ditfuse.models.parts.norms import absorb, norm_alone
 from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
-from ditfuse.ops.norm import READERS, read_written_out
+from ditfuse.ops.norm import READERS, normalised_dtype, read_written_out
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
@@ -57,8 +58,10 @@ def _rotated_heads(stock: Any, attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -
     v = attn.v_proj(x).unflatten(-1, heads)
     batch, tokens, _, size = q.shape
     usual = cos.shape == sin.shape in ((1, tokens, size), (batch, tokens, size))
-    if usual and cos.dtype == sin.dtype == q.dtype and fit_one_kernel(q, k, rope):
-        call = head_fields(q, k, q_norm=q_norm, k_norm=k_norm, rope=rope)
+    if usual and cos.dtype == sin.dtype and Stream(q, k, v, q_norm, k_norm, rope).result_dtype():
+        # Under autocast, the tables may be wider than the projections.
+        dtype = torch.promote_types(cos.dtype, normalised_dtype(q.dtype, q_norm))
+        call = head_fields(q, k, None, q_norm, k_norm, rope, dtype)
         return [y.transpose(1, 2) for y in (*QK_NORM_ROPE(call, (None, None)), v)]
     q, k = normalised(q, q_norm).transpose(1, 2), normalised(k, k_norm).transpose(1, 2)
     return [*stock.apply_rotary_pos_emb(q, k, cos, sin), v.transpose(1, 2)]

@@ -13,6 +13,7 @@ from ditfuse.models.parts.projections import linears
 from ditfuse.ops.activation import GEGLU
 from ditfuse.ops.norm import read_written_out
 from ditfuse.ops.row.call import MODULATE, row_fields
+from ditfuse.patching import autocast
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -35,7 +36,8 @@ def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
         return Declined("its activation has a hook, or is not T5's GELU")
     gate, up = linears(hidden_states, module.wi_0, module.wi_1)
     if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
-        (y,) = GEGLU((gate, up, "gelu_in_steps", False), (None,))
+        function = "gelu_in_wide_steps" if autocast.widens("pow", gate.device) else "gelu_in_steps"
+        (y,) = GEGLU((gate, up, function, False), (None,))
     else:
         y = module.act(gate) * up
     del gate, up

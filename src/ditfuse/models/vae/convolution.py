@@ -47,6 +47,10 @@ class Convolution(NamedTuple):
         function: Any = F.conv2d if self.weight.dim() == 4 else F.conv3d
         return function(x, *self)
 
+    def to(self, dtype: torch.dtype) -> "Convolution":
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return self._replace(weight=self.weight.to(dtype), bias=bias)
+
     def without_bias(self, x: Tensor) -> Tensor:
         return self._replace(bias=None)(x)
 

@@ -55,6 +55,7 @@ def upsample(module: Any, x: Map) -> Declined | None:
     time, height, width = factors = tuple(module.upsample_factor)
     if height != width or not {time, height} <= {1, 2} or len(x.shape) != 5:
         return Declined("it does not double")
+    x.autocast("interpolate")
     x.stage(UPSAMPLE, doubles_space=height == 2, doubles_time=time == 2)
     x.follow(_doubled, factors)
     through(module.conv, x)

@@ -23,6 +23,8 @@ from ditfuse.models.vae.layers import (
 )
 from ditfuse.models.vae.maps import UPSAMPLE, Map
 from ditfuse.ops.channel.group_norm import group_norm
+from ditfuse.ops.checks import at_least_float32
+from ditfuse.patching import autocast
 from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, note, note_called
@@ -78,6 +80,8 @@ def _activated(norm: Any, activation: Any, x: Tensor) -> Tensor:
             return activation(norm(x))
     weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
     is_map = x.ndim == 4 and x.shape[1] == norm.num_channels and x.shape[2] * x.shape[3] > 1
+    if autocast.widens("group_norm", x.device) and weight is not None and bias is not None:
+        x, weight, bias = map(at_least_float32, (x, weight, bias))
     alike = weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype
     if not (is_map and alike and x.dtype in KERNEL_DTYPES):
         note(f"GroupNorm: {UNKNOWN_PARAMETERS.reason}")
@@ -136,6 +140,7 @@ def upsample(module: Any, x: Map, output_size: Any = None) -> Declined | None:
     if x.shape[0] >= 64 or 2 * torch.Size(x.shape).numel() > 2**31:
         x.follow(Tensor.contiguous)
     x.settle()  # Planar memory is slow to read at every other position.
+    x.autocast("interpolate")
     x.stage(UPSAMPLE, doubles_space=True)
     x.follow(_doubled)
     through(module.conv if module.name == "conv" else module.Conv2d_0, x)

@@ -141,7 +141,8 @@ def silu(x: Map) -> None:
 def group_norm(module: Any, x: Map, order: axes.Axes, per_frame: bool = False) -> None:
     """`order` is the layout in which stock's norm reads x."""
     x.settle(order)
-    parameters = {"weight": module.weight, "shift": module.bias, "eps": float(module.eps)}
+    weight, shift = (None if p is None else p.to(x.dtype) for p in (module.weight, module.bias))
+    parameters = {"weight": weight, "shift": shift, "eps": float(module.eps)}
     x.stage(
         NORM,
         norm="group",
@@ -160,6 +161,7 @@ def suits_group_norm(module: Any, x: Map, per_frame: bool = False) -> bool:
 def _group_norm(module: Any, x: Map) -> Declined | None:
     if not suits_group_norm(module, x):
         return UNKNOWN_PARAMETERS
+    x.autocast("group_norm")
     x.follow(F.group_norm, 1)  # PyTorch reads a map in the layout that it gives the result.
     last = x.layout.strides[1] == 1
     group_norm(module, x, (axes.channels_last if last else axes.planar)(len(x.shape)))

@@ -22,7 +22,7 @@ def _divided(x: Tensor) -> Tensor:
 def norm(module: Any, x: Map, channel_dim: int | None = None) -> Declined | None:
     if module.channel_dim != 1:
         return Declined("it normalises another axis")
-    if declined := position_norm(x, norm="rms", eps=float(module.eps)):
+    if declined := position_norm(x, "pow", norm="rms", eps=float(module.eps)):
         return declined
     x.follow(_divided)
     return None

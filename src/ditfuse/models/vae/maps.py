@@ -12,6 +12,7 @@ from ditfuse.models.vae.layouts import Layout, Step
 from ditfuse.ops.channel import axes
 from ditfuse.ops.channel.axes import Axes
 from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
+from ditfuse.patching import autocast
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.experiment import is_capturing
 from ditfuse.runtime.overlap import is_plain
@@ -48,7 +49,7 @@ class _Sum:
 
 
 class Map:
-    """A sum, the stages that are still to be applied to it, and the `layout` of stock's tensor.
+    """A sum, the stages still to be applied to it, and the `layout` and `dtype` of stock's tensor.
 
     Its methods change it in place, so that no caller holds on to memory that is done with.
     """
@@ -77,9 +78,10 @@ class Map:
         return self._sum.data.data_ptr() % to == 0
 
     def takes(self, *parameters: Tensor | None) -> bool:
-        """Whether a kernel can combine these with the map, with nothing to convert."""
+        """Whether a kernel can combine these with the map. Only autocast converts them."""
+        dtypes = KERNEL_DTYPES if autocast.product_dtype(self._sum.data) else (self.dtype,)
         return all(
-            p is None or (p.dtype == self.dtype and p.device == self.device and is_plain(p))
+            p is None or (p.dtype in dtypes and p.device == self.device and is_plain(p))
             for p in parameters
         )
 
@@ -87,12 +89,26 @@ class Map:
         """Takes the layout that stock has after `step(x, *operands)`. The values stay."""
         self.layout = layouts.after(step, self.device, self.layout, *operands)
 
+    def cast(self, dtype: torch.dtype) -> None:
+        """`x.to(dtype)`. The template does that after its activation."""
+        if dtype != self.dtype:
+            self.follow(Tensor.double)
+            self.dtype = self._stages["dtype"] = dtype
+            self._last_stage = max(self._last_stage, ACTIVATE)
+            if (history := self._stages.get("history")) is not None:
+                self._stages["history"] = history.to(dtype)
+
+    def autocast(self, function: str) -> None:
+        """What autocast does to the input of that function."""
+        if autocast.widens(function, self.device):
+            self.cast(torch.float32)
+
     def stage(self, place: int, **fields: Any) -> None:
         """Adds a stage, given as fields of a `ChannelCall`."""
         if place <= self._last_stage:
             self.settle()
         self._stages.update(fields)
-        self._last_stage = place
+        self._last_stage, self.dtype = place, fields.get("dtype", self.dtype)
 
     def pad(self, padding: Axes, mode: str, history: Tensor | None = None) -> None:
         """As `F.pad`. The frames and the other axes may be padded in separate calls."""
@@ -145,6 +161,9 @@ class Map:
         self.layout = layouts.viewed(step, self.layout, *operands)
 
     def convolve(self, convolution: Convolution) -> None:
+        if dtype := autocast.product_dtype(self._sum.data):
+            self.cast(dtype)
+            convolution = convolution.to(dtype)
         verdict = self._verdict(convolution)
         if isinstance(verdict, Tensor):
             self.reset(verdict)

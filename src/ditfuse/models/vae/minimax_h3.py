@@ -42,6 +42,7 @@ def _through_frames(x: Tensor) -> Tensor:
 def group_norm(module: Any, x: Map) -> Declined | None:
     if len(x.shape) != 5 or not layers.suits_group_norm(module, x, per_frame=True):
         return UNKNOWN_PARAMETERS
+    x.autocast("group_norm")
     layers.group_norm(module, x, (0, 2, 1, 3, 4), per_frame=True)
     x.follow(_through_frames)
     return None

@@ -40,8 +40,11 @@ def norm(module: Any, x: Map) -> Declined | None:
     unbiased = not isinstance(bias, Tensor) and bias == 0
     if not (module.channel_first and unbiased and gamma.shape == shape and x.takes(gamma)):
         return UNKNOWN_PARAMETERS
-    fields = {"weight": gamma.flatten(), "factor": float(module.scale), "eps": 1e-12}
-    if declined := position_norm(x, norm="unit", **fields):
+    dtype = torch.promote_types(x.dtype, gamma.dtype)
+    weight, factor = gamma.flatten().to(dtype), float(module.scale)
+    if declined := position_norm(
+        x, norm="unit", weight=weight, factor=factor, eps=1e-12, dtype=dtype
+    ):
         return declined
     x.follow(_unit_length)
     return None

@@ -44,7 +44,8 @@ def _sum_first(call: ChannelCall, outs: Outs) -> list[Tensor]:
 def _around_the_norm(call: ChannelCall, outs: Outs) -> list[Tensor]:
     """PyTorch normalises, and kernels do the rest."""
     first, rest = _summed(call, outs)
-    rest = rest._replace(x=rest.normalise(rest.x), weight=None, shift=None, norm="")
+    dtype = rest.dtype or rest.x.dtype
+    rest = rest._replace(x=rest.normalise(rest.x), weight=None, shift=None, norm="", dtype=dtype)
     return first + CHANNEL(rest, outs[-1:])
 
 

@@ -14,10 +14,14 @@ from ditfuse.ops.channel.axes import Axes
 from ditfuse.runtime.call import Result
 
 PAD_MODES = ("constant", "replicate", "reflect")
+_WIDE_WEIGHT = ("weight", "unit", torch.float32)
 
 
 class ChannelFields(NamedTuple):
-    """The fields are in the order of the stages. All tensors have x's dtype."""
+    """The fields are in the order of the stages.
+
+    All tensors have x's dtype, except that a "unit" norm's weight may be fp32.
+    """
 
     x: Tensor
     bias: Tensor | None = None
@@ -41,6 +45,7 @@ class ChannelFields(NamedTuple):
     space_mode: str = "constant"
     time_mode: str = "constant"
     out_axes: Axes = ()  # The result's layout, if it is not that which `F.group_norm` would give.
+    dtype: torch.dtype | None = None  # The result's and the history's, if it is not that of x.
 
     def labels(self) -> Sequence[str]:
         own = "bias" if self.bias is None else "shift"
@@ -99,7 +104,10 @@ class ChannelFields(NamedTuple):
             if (tensor := getattr(self, field)) is not None:
                 self._check_operand(label, field, tensor)
 
-        shape, dtype = self.out_shape(), torch.uint8 if self.activation == "byte" else x.dtype
+        shape, dtype = (
+            self.out_shape(),
+            torch.uint8 if self.activation == "byte" else self.dtype or x.dtype,
+        )
         plain = not (self.keeps_sum or self.padding) and self.works_in_place
         strides = axes.dense_strides(shape, self.out_axes or self.read_axes)
         results = [Result(shape, dtype, ("x",) if plain else (), strides)]
@@ -109,15 +117,16 @@ class ChannelFields(NamedTuple):
         return results
 
     def _check_operand(self, label: str, field: str, tensor: Tensor) -> None:
-        x, due = self.x, [self.x.shape[1]]
+        x, due, dtype = self.x, [self.x.shape[1]], self.x.dtype
         if field in ("x", "residual"):
             due = list(x.shape)
         elif field == "history":
             due = [*x.shape[:2], min(tensor.shape[2], self.pads[4]), *x.shape[3:]]
+            dtype = self.dtype or dtype
         if list(tensor.shape) != due:
             raise ValueError(f"{label} has shape {list(tensor.shape)}; expected {due}")
-        if tensor.dtype != x.dtype:
-            raise TypeError(f"{label} has dtype {tensor.dtype}; expected {x.dtype}, like x")
+        if tensor.dtype != dtype and (field, self.norm, tensor.dtype) != _WIDE_WEIGHT:
+            raise TypeError(f"{label} has dtype {tensor.dtype}; expected {dtype}, like x")
 
     def reference(self) -> list[Tensor]:
         total = _biased(self.x, self.bias)
@@ -128,6 +137,7 @@ class ChannelFields(NamedTuple):
             y = ((y.float() * 255) + 2.0**23).view(torch.int32).to(torch.uint8)
         elif self.activation:
             y = ACTIVATIONS[self.activation](y)
+        y = y.to(self.dtype or y.dtype)
         if self.doubles_space:
             y = y.repeat_interleave(2, -1).repeat_interleave(2, -2)
         if self.doubles_time:

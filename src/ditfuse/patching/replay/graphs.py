@@ -109,7 +109,7 @@ class Graphs:
             raise Unreplayable("its arguments are on several devices")
         asks = type(model).__module__.startswith("transformers.")
         padded = obstacles.has_padding(call[1]) if asks else None
-        return Key(arguments, padded, gpu.device, keys.conditions())
+        return Key(arguments, padded, gpu.device, keys.conditions(gpu.device))
 
     def _replay(self, model: nn.Module, key: Key, tensors: list[Tensor]) -> list[Any]:
         """A list of the results, which is empty unless a graph for the present model gave them.

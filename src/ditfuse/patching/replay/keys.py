@@ -38,10 +38,11 @@ def describe(item: Any, tensors: list[Tensor]) -> Hashable:
     raise Unreplayable(f"it takes or returns a {type(item).__name__}, which may change unseen")
 
 
-def conditions() -> Hashable:
+def conditions(device: torch.device) -> Hashable:
     """Everything outside the model by which a kernel is picked.
 
     Where cuDNN's are picked by their time, each thread has its own.
     """
-    modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), autocast
     return settings.everything(), modes, torch.backends.cudnn.benchmark and settings.this_thread()

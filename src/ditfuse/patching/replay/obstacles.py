@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ditfuse.offloading.tenancy import tenancy_of
-from ditfuse.patching.forwards import is_class_forward
+from ditfuse.patching.forwards import is_class_forward, prepared_forward
 from ditfuse.patching.replay.code import Function
 from ditfuse.patching.skipping import FAMILIAR_CODE
 
@@ -31,14 +31,18 @@ def in_code(functions: Iterable[Function]) -> str | None:
 
 
 def in_module(module: nn.Module, is_model: bool) -> str | None:
-    """PyTorch's hooks on the model itself run outside its step, as do transformers' own."""
+    """PyTorch's hooks on the model itself run outside its step, as do transformers' own.
+
+    So does the autocast of `accelerator.prepare`.
+    """
     name, own = type(module).__name__, vars(module)
     hooks = (
         () if is_model else (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
     )
     if any(getattr(hook, "__module__", None) != _COLLECTING for hook in hooks):
         return f"its {name} has a hook"
-    if "forward" in own and not is_class_forward(own["forward"], module):
+    is_wrapped = "forward" in own and not is_class_forward(own["forward"], module)
+    if is_wrapped and not (is_model and prepared_forward(module)):
         return f"offloading, a cache, casting or other code wraps the forward of its {name}"
     if tenancy_of(module):
         return f"its {name} is offloaded"

@@ -51,7 +51,10 @@ class Recording:
         operands, call = _Operands(), _swapped(call, tensors, self.inputs)
 
         def work() -> Any:
-            with operands:
+            device = gpu.device.type
+            is_on = torch.is_autocast_enabled(device)
+            # Autocast's copies of the weights are freed when it ends, so the graph makes its own.
+            with operands, torch.autocast(device, enabled=is_on, cache_enabled=False):
                 return step(*call)
 
         with counting_apart() as self.counts:
