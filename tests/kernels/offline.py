@@ -14,9 +14,10 @@ import pytest
 import torch
 
 from ditfuse.offloading import checksum
-from ditfuse.ops.activation import ActivationCall
+from ditfuse.ops.activation import ActivationBackward, ActivationCall
 from ditfuse.ops.channel.call import ChannelCall
 from ditfuse.ops.dequantise import DequantiseCall
+from ditfuse.ops.head.backward import HeadBackward
 from ditfuse.ops.head.call import HeadCall
 from ditfuse.ops.layout.copies import CopyCall
 from ditfuse.ops.layout.scatter import ScatterCall
@@ -24,6 +25,7 @@ from ditfuse.ops.layout.triangle import TriangleCall
 from ditfuse.ops.low_rank import LowRankCall
 from ditfuse.ops.quantise import QuantiseCall
 from ditfuse.ops.reduction import WIDEST
+from ditfuse.ops.row.backward import RowBackward
 from ditfuse.ops.row.call import RowCall
 from ditfuse.runtime.launch import Launches
 
@@ -87,6 +89,64 @@ def calls():
         ),
         "swiglu": ActivationCall(x, None, "silu", packed=True),
         "gelu": ActivationCall(x, None, "gelu_tanh"),
+        "row backward": RowBackward(
+            x.float(), x, x, p, kind="layer", rounding="fp32", dtype=x.dtype, wide=True
+        ),
+        "wide row backward": RowBackward(
+            *[t(2, 16, 5120)] * 3,
+            t(5120).float(),
+            kind="layer",
+            rounding="fp32",
+            wide=True,
+            for_scale=True,
+        ),
+        "mean's row backward": RowBackward(
+            x,
+            x,
+            x,
+            p,
+            weight=t(3072),
+            kind="rms",
+            rounding="before_weight",
+            for_weight=True,
+            for_scale=True,
+        ),
+        "gate backward": RowBackward(x, None, x, p, for_scale=True),
+        "head backward": HeadBackward(
+            q, q, table, table, t(128), None, "adjacent", None, "products", "rms", 0.0, "output"
+        ),
+        "mean's head backward": HeadBackward(
+            q,
+            q,
+            half_table,
+            half_table,
+            t(128),
+            None,
+            "adjacent",
+            None,
+            "complex",
+            "rms",
+            0.0,
+            "before_weight",
+            for_weight=True,
+        ),
+        "all heads backward": HeadBackward(
+            *[t(2, 16, 40, 128)] * 2,
+            half_table,
+            half_table,
+            t(5120),
+            None,
+            "adjacent",
+            None,
+            "products",
+            "rms",
+            0.0,
+            "output",
+        ),
+        "swiglu backward": ActivationBackward(x, None, t(2, 16, 1536), "silu", packed=True),
+        "geglu backward": ActivationBackward(x, x, x, "gelu_erf"),
+        "gelu backward": ActivationBackward(x, None, x, "gelu_tanh"),
+        "widened channel norm": ChannelCall(maps, c, weight=c.float(), activation="silu", **unit),
         "copy": CopyCall(x, "heads", 24),
         "scatter": ScatterCall(x, x[:, :8], 1, 0, 8, 1),
         "triangle": TriangleCall(x, 0),

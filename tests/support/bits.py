@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
-from tests.support import cuda_maps  # noqa: F401  It adds to the model.
+from tests.support import cuda_gradients, cuda_maps  # noqa: F401  They add to the model.
 from tests.support.cuda_order import CudaArithmetic
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -5,6 +5,7 @@ be compared bit for bit, with the references and with whole stock models.
 """
 
 import functools
+from unittest import mock
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ def rms_norm_scale(x, eps):
     return f32(1) / np.sqrt(tree([q], add, 32)[0] / f32(x.shape[1]) + f32(eps))
 
 
-def mean(x):
+def plain_sum(x):
     rows, width = x.shape
     vector = 4 if width >= 128 else 1
     wide, tall = (min(2 ** int(np.log2(n)), 512) for n in (width // vector, rows))
@@ -93,7 +94,11 @@ def mean(x):
     for step, (value, present) in enumerate(thread_elements(x, threads, vector)):
         sums[step % 4] += np.where(present, value, f32(0))
     (total,) = tree([sums[0] + sums[1] + sums[2] + sums[3]], add, block_width)
-    return total * (f32(rows) / f32(rows * width))
+    return total
+
+
+def mean(x):
+    return plain_sum(x) * (f32(len(x)) / f32(x.size))
 
 
 def _horner(x, coefficients):
@@ -103,7 +108,7 @@ def _horner(x, coefficients):
     return total
 
 
-def _tanh(z):
+def tanh(z):
     from ditfuse.kernels.stages.activations import TANH_NEAR
 
     far = fma(f32(1) / (np.exp2(abs(z) * f32(2.88539)) + 1), -2, 1)
@@ -111,29 +116,29 @@ def _tanh(z):
     return np.where(abs(z) >= f32(0.6), np.copysign(far, z), near)
 
 
-def _erf(z):
-    erf = MODELLED["erf"]
-    far = 1 - np.exp2(fma(_horner(abs(z), erf.far), -abs(z), -abs(z)))
-    near = fma(_horner(z * z, erf.near), z, z)
-    return np.where(abs(z) >= f32(erf.threshold), np.copysign(far, z), near)
+def erf(z):
+    own = MODELLED["erf"]
+    far = 1 - np.exp2(fma(_horner(abs(z), own.far), -abs(z), -abs(z)))
+    near = fma(_horner(z * z, own.near), z, z)
+    return np.where(abs(z) >= f32(own.threshold), np.copysign(far, z), near)
 
 
 def _gelu_values(x, approximate):
     if approximate == "tanh":
-        return f32(0.5) * x * (1 + _tanh(f32(0.79788458) * fma(0.044715, x * x * x, x)))
-    return f32(0.5) * x * (1 + _erf(x * f32(0.70710678)))
+        return f32(0.5) * x * (1 + tanh(f32(0.79788458) * fma(0.044715, x * x * x, x)))
+    return f32(0.5) * x * (1 + erf(x * f32(0.70710678)))
 
 
 def numpy(tensor):
     return tensor.detach().float().resolve_neg().numpy()
 
 
-def _rows(tensor):
+def rows(tensor):
     """Contiguous, as a norm's result then is: a linear's bits depend on its input's layout."""
     return numpy(tensor.contiguous()).reshape(-1, tensor.shape[-1])
 
 
-def _like(values, tensor):
+def like(values, tensor):
     return torch.from_numpy(np.array(values, f32)).reshape(tensor.shape).to(tensor.dtype)
 
 
@@ -142,35 +147,39 @@ def _native_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
         weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
         y, *statistics = _native_layer_norm(x.flatten(-len(shape)), [-1], weight, bias, eps)
         return y.view(x.shape), *statistics
-    centre, scale = layer_norm_statistics(_rows(x), eps, MODELLED["merge"])
-    y = scale * (_rows(x) - centre)
+    centre, scale = layer_norm_statistics(rows(x), eps, MODELLED["merge"])
+    y = scale * (rows(x) - centre)
     if weight is not None:
         y = numpy(weight) * y if bias is None else fma(numpy(weight), y, numpy(bias))
     elif bias is not None:
         first = np.arange(x.shape[-1]) % 4 == 0
-        y = np.where(first, y + numpy(bias), fma(scale, _rows(x) - centre, numpy(bias)))
-    return _like(y, x), torch.from_numpy(centre), torch.from_numpy(scale)
+        y = np.where(first, y + numpy(bias), fma(scale, rows(x) - centre, numpy(bias)))
+    return like(y, x), torch.from_numpy(centre), torch.from_numpy(scale)
 
 
 def _rms_norm(x, shape, weight=None, eps=None):
     if weight is None or weight.dtype == x.dtype:
         return _fused_rms_norm(x, shape, weight, eps)[0]
-    variance = _mean(x.float().pow(2), -1, keepdim=True) + (
-        np.finfo(f32).eps if eps is None else eps
-    )
-    return (x.float() * torch.rsqrt(variance) * weight).to(x.dtype)
+    with CudaArithmetic():
+        return mixed_rms_norm(x, weight, eps)
+
+
+def mixed_rms_norm(x, weight, eps):
+    y = x.float()
+    variance = y.pow(2).mean(-1, keepdim=True) + (np.finfo(f32).eps if eps is None else eps)
+    return (y * torch.rsqrt(variance) * weight).to(x.dtype)
 
 
 def _fused_rms_norm(x, shape, weight=None, eps=None):
-    scale = rms_norm_scale(_rows(x), np.finfo(f32).eps if eps is None else eps)
-    y = scale * _rows(x)
-    return _like(y if weight is None else numpy(weight) * y, x), torch.from_numpy(scale)
+    scale = rms_norm_scale(rows(x), np.finfo(f32).eps if eps is None else eps)
+    y = scale * rows(x)
+    return like(y if weight is None else numpy(weight) * y, x), torch.from_numpy(scale)
 
 
 def _mean(x, *dims, keepdim=False, **others):
     if dims != (-1,) or others or x.dtype != torch.float32:
         return NotImplemented
-    return torch.from_numpy(mean(_rows(x))).reshape(*x.shape[:-1], *[1] * keepdim)
+    return torch.from_numpy(mean(rows(x))).reshape(*x.shape[:-1], *[1] * keepdim)
 
 
 def _multiply(x, y):
@@ -192,7 +201,7 @@ def _silu(x, inplace=False):
 
 def _mapped(function, x):
     """With the strides of an elementwise result."""
-    return torch.neg(x.detach()).copy_(_like(function(numpy(x)), x))
+    return torch.neg(x.detach()).copy_(like(function(numpy(x)), x))
 
 
 def _linear(x, weight, bias=None):
@@ -214,8 +223,8 @@ MODELS = {
     F.rms_norm: _rms_norm,
     torch.sigmoid: functools.partial(_mapped, lambda z: 1 / (1 + np.exp(-z))),
     F.silu: _silu,
-    F.gelu: lambda x, approximate="none": _like(_gelu_values(numpy(x), approximate), x),
-    torch.tanh: functools.partial(_mapped, _tanh),
+    F.gelu: lambda x, approximate="none": like(_gelu_values(numpy(x), approximate), x),
+    torch.tanh: functools.partial(_mapped, tanh),
     torch.sqrt: functools.partial(_mapped, np.sqrt),
     torch.pow: _power,
     torch.Tensor.pow: _power,
@@ -230,15 +239,34 @@ MODELS = {
 _OPERATORS = {"pow": "pow.Tensor_Scalar", "normalize": "linalg_vector_norm"}
 
 
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_run_backward = torch.autograd._engine_run_backward
+
+
 class CudaArithmetic(TorchFunctionMode):
+    differentiable = None
+    """`cuda_gradients.py` supplies it."""
+
+    def _in_backward(self, *args, **kwargs):
+        """A mode is off inside the function that it handles, but recomputations need it."""
+        with self:
+            return _run_backward(*args, **kwargs)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         model, kwargs = MODELS.get(function), kwargs or {}
+        if function in _BACKWARD_PASSES:
+            with mock.patch.object(torch.autograd, "_engine_run_backward", self._in_backward):
+                return function(*args, **kwargs)
         if model and isinstance(args[0], torch.Tensor) and args[0].is_cpu and args[0].numel():
             name = _OPERATORS.get(function.__name__, function.__name__)
             if torch.is_autocast_enabled("cpu") and name in POLICIES:
                 args, kwargs = cast(POLICIES[name], (args, kwargs))
             with np.errstate(all="ignore"), torch._C._DisableAutocast():
-                result = model(*args, **kwargs)
+                operands = (*args, *kwargs.values()) if torch.is_grad_enabled() else ()
+                if any(getattr(own, "requires_grad", False) for own in operands):
+                    result = self.differentiable(function, model, args, kwargs)
+                else:
+                    result = model(*args, **kwargs)
             if result is not NotImplemented:
                 return result
         return function(*args, **kwargs)

@@ -1,18 +1,20 @@
-"""The activation template: activate, multiply."""
+"""The activation template: activate, multiply. With a gradient, it runs backwards."""
 
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.stages.activations import activate
+from ditfuse.kernels.stages.activations import activate, activation_gradient
 from ditfuse.kernels.stages.addressing import load, locate, store
-from ditfuse.kernels.stages.arithmetic import multiply
+from ditfuse.kernels.stages.arithmetic import multiply, plus
 
 
 @triton.jit
 def activation_kernel(
     gate: tl.tuple,
     up: "tl.tuple | None",
+    dy: "tl.tuple | None",
     out: tl.tuple,
+    up_out: "tl.tuple | None",
     extent: tl.tuple,
     second_half: "tl.tensor | None",
     FUNCTION: tl.constexpr,
@@ -28,6 +30,15 @@ def activation_kernel(
     if up is not None:
         up = load(up, tile)
     y = activate(x, FUNCTION, ERF).to(out[0].dtype.element_ty)
-    if up is not None:
-        y = multiply(y, up)
-    store(out, tile, y)
+    if dy is None:
+        store(out, tile, y if up is None else multiply(y, up))
+    else:
+        gradient = load(dy, tile)
+        dx = activation_gradient(gradient if up is None else gradient * up, x, FUNCTION, ERF)
+        if second_half is not None:  # Autograd pads each slice with zeros, and adds the two.
+            store(out, tile, plus(dx.to(x.dtype), 0.0))
+            store((out[0] + extent[2], out[1]), tile, plus(gradient * y, 0.0))
+        else:
+            store(out, tile, dx)
+            if up is not None:
+                store(up_out, tile, gradient * y)

@@ -13,7 +13,7 @@ from ditfuse.kernels.stages.normalise import finish, statistics
 
 
 @triton.jit
-def _tile(
+def tile_of(
     place: tl.tuple, channel: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tuple:
     """The program's share of a tensor with COUNT heads of WIDTH channels."""
@@ -29,7 +29,7 @@ def _read(
 ) -> tl.tensor:
     """A table or weight. One that all heads share is read once, and broadcasts along them."""
     if COUNT > 1:
-        return load(operand, _tile(place, channel, COUNT, WIDTH))
+        return load(operand, tile_of(place, channel, COUNT, WIDTH))
     else:
         # Read with an axis less: otherwise Triton would move the whole tile to this layout.
         mask = place[3][:, None] & (channel < WIDTH)[None, :]
@@ -38,7 +38,7 @@ def _read(
 
 
 @triton.jit
-def _table(table: tl.tuple, place: tl.tuple, channel: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+def table_of(table: tl.tuple, place: tl.tuple, channel: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
     """One table entry for each channel."""
     if ROPE.compact:
         entry = tl.arange(0, channel.shape[0])
@@ -49,8 +49,29 @@ def _table(table: tl.tuple, place: tl.tuple, channel: tl.tensor, ROPE: tl.conste
 
 
 @triton.jit
-def _partners(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+def parameter_of(
+    operand: tl.tuple, place: tl.tuple, channel: tl.tensor, NORM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return _read(operand, place, channel, NORM.width // WIDTH, WIDTH)
+
+
+@triton.jit
+def is_first(CHANNELS: tl.constexpr, ROPE: tl.constexpr) -> tl.tensor:
+    """Which channels are the first of their pairs."""
+    DISTANCE: tl.constexpr = 1 if ROPE.pairing == "adjacent" else ROPE.width // 2
+    return tl.arange(0, CHANNELS)[None, None, :] // DISTANCE % 2 == 0
+
+
+@triton.jit
+def signed(sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+    """Triton's `-sin` is 0 - sin, which loses a zero's sign."""
+    return tl.where(is_first(sin.shape[2], ROPE), sin * -1.0, sin)
+
+
+@triton.jit
+def partners(x: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
     """For each channel, the other one of its pair."""
+    DISTANCE: tl.constexpr = 1 if ROPE.pairing == "adjacent" else ROPE.width // 2
     if DISTANCE & (DISTANCE - 1) == 0:
         bits = x.to(tl.float32).to(tl.int32, bitcast=True)
         bits = tl.reshape(bits, x.shape[0], x.shape[1], x.shape[2] // (2 * DISTANCE), 2, DISTANCE)
@@ -62,24 +83,21 @@ def _partners(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
-    DISTANCE: tl.constexpr = 1 if ROPE.pairing == "adjacent" else ROPE.width // 2
-    channel = tl.arange(0, x.shape[2])[None, None, :]
-    is_first = channel // DISTANCE % 2 == 0
-    partner = _partners(x, DISTANCE)
+def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, ROPE: tl.constexpr) -> tl.tensor:
+    partner = partners(x, ROPE)
     if ROPE.rounding == "cast":
         cos, sin = cos.to(tl.float32).to(x.dtype), sin.to(tl.float32).to(x.dtype)
-    # Triton's `-sin` is 0 - sin, which loses a zero's sign.
-    sin = tl.where(is_first, sin * -1.0, sin)
+    sin = signed(sin, ROPE)
     if ROPE.rounding == "products" or ROPE.rounding == "cast":
         y = add(multiply(x, cos), multiply(partner, sin))
     else:
         x = x.to(tl.float32)
         y = fma(partner, sin, multiply(x, cos))
         if ROPE.rounding == "complex":
-            y = tl.where(is_first, fma(x, cos, multiply(partner.to(tl.float32), sin)), y)
+            first = fma(x, cos, multiply(partner.to(tl.float32), sin))
+            y = tl.where(is_first(x.shape[2], ROPE), first, y)
     if ROPE.width < x.shape[2]:
-        y = tl.where(channel < ROPE.width, y, x.to(y.dtype))
+        y = tl.where(tl.arange(0, x.shape[2])[None, None, :] < ROPE.width, y, x.to(y.dtype))
     return y
 
 
@@ -95,19 +113,24 @@ def _normalise(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     if weight is not None:
-        weight = _read(weight, place, channel, NORM.width // WIDTH, WIDTH)
+        weight = parameter_of(weight, place, channel, NORM, WIDTH)
     if bias is not None:
-        bias = _read(bias, place, channel, NORM.width // WIDTH, WIDTH)
-    COLUMNS: tl.constexpr = x.shape[2] if NORM.width == WIDTH else x.shape[1] * x.shape[2]
-    mean, scale = statistics(
-        tl.reshape(x.to(tl.float32), x.numel // COLUMNS, COLUMNS), numbers, NORM
-    )
-    return finish(x, _per_head(mean, x), _per_head(scale, x), weight, bias, NORM)
+        bias = parameter_of(bias, place, channel, NORM, WIDTH)
+    mean, scale = statistics(x, numbers, NORM)
+    return finish(x, mean, scale, weight, bias, NORM)
 
 
 @triton.jit
-def _per_head(statistic: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.reshape(statistic, x.shape[0], statistic.numel // x.shape[0])[:, :, None]
+def place_of(
+    rows: tl.tensor, tokens: tl.tuple, COUNT: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr
+) -> tl.tuple:
+    """This program's samples, tokens and heads, and which of its tokens exist."""
+    BLOCKS: tl.constexpr = (COUNT + HEADS - 1) // HEADS
+    program = tl.program_id(0).to(rows.dtype)
+    row = (program // BLOCKS) * ROWS + tl.arange(0, ROWS)
+    head = (program % BLOCKS) * HEADS + tl.arange(0, HEADS)
+    sample, token = divide_index(row, tokens)
+    return sample, token, head, within(row, rows)
 
 
 @triton.jit
@@ -139,24 +162,19 @@ def head_kernel(
     PADDED: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    BLOCKS: tl.constexpr = (max(Q_HEADS, K_HEADS) + HEADS - 1) // HEADS
-    program = tl.program_id(0).to(rows.dtype)
-    row = (program // BLOCKS) * ROWS + tl.arange(0, ROWS)
-    head = (program % BLOCKS) * HEADS + tl.arange(0, HEADS)
+    place = place_of(rows, tokens, max(Q_HEADS, K_HEADS), ROWS, HEADS)
     channel = tl.max_contiguous(tl.arange(0, PADDED), VECTOR)
-    sample, token = divide_index(row, tokens)
-    place = (sample, token, head, within(row, rows))
 
     # Every load is issued before anything waits for one.
-    q_tile = _tile(place, channel, Q_HEADS, WIDTH)
+    q_tile = tile_of(place, channel, Q_HEADS, WIDTH)
     q_values = load(q, q_tile)
     if k is not None:
-        k_tile = _tile(place, channel, K_HEADS, WIDTH)
+        k_tile = tile_of(place, channel, K_HEADS, WIDTH)
         k_values = load(k, k_tile)
     if v is not None:
         v_values = load(v, k_tile)
     if ROPE is not None:
-        cos, sin = _table(cos, place, channel, ROPE), _table(sin, place, channel, ROPE)
+        cos, sin = table_of(cos, place, channel, ROPE), table_of(sin, place, channel, ROPE)
 
     if v is not None:
         store(v_out, k_tile, v_values)
@@ -164,7 +182,7 @@ def head_kernel(
     if Q_NORM is not None:
         q_values = _normalise(q_values, q_weight, q_bias, place, channel, q_numbers, Q_NORM, WIDTH)
     if ROPE is not None:
-        q_values = _rotate(q_values, cos, sin, ROPE)
+        q_values = rotate(q_values, cos, sin, ROPE)
     store(q_out, q_tile, q_values)
 
     if k is not None:
@@ -173,5 +191,5 @@ def head_kernel(
                 k_values, k_weight, k_bias, place, channel, k_numbers, K_NORM, WIDTH
             )
         if ROPE is not None:
-            k_values = _rotate(k_values, cos, sin, ROPE)
+            k_values = rotate(k_values, cos, sin, ROPE)
         store(k_out, k_tile, k_values)

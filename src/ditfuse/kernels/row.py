@@ -22,16 +22,16 @@ def _normalise(
     numbers: tl.tuple,
     NORM: tl.constexpr,
 ) -> tl.tensor:
-    mean, scale = statistics(x.to(tl.float32), numbers, NORM)
+    mean, scale = statistics(x, numbers, NORM)
     if weight is not None:
         weight = load(weight, tile)
     if bias is not None:
         bias = load(bias, tile)
-    return finish(x, mean[:, None], scale[:, None], weight, bias, NORM)
+    return finish(x, mean, scale, weight, bias, NORM)
 
 
 @triton.jit
-def _choice(index: tl.tuple, choices: tl.tensor, tile: tl.tuple) -> tl.tensor:
+def choice_of(index: tl.tuple, choices: tl.tensor, tile: tl.tuple) -> tl.tensor:
     """A bad index stops the kernel as it stops PyTorch's, so the host need not wait to see it."""
     choice = tl.load(index[0] + row_offset(index[1], tile[0]), mask=tile[3], other=0).to(tl.int64)
     known = (choice >= 0) & (choice < choices)
@@ -40,7 +40,7 @@ def _choice(index: tl.tuple, choices: tl.tensor, tile: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _parameter(
+def parameter_of(
     operand: tl.tuple,
     table: "tl.tuple | None",
     choice: "tl.tensor | None",
@@ -61,7 +61,7 @@ def _parameter(
 
 
 @triton.jit
-def _apply(
+def applied(
     x: tl.tensor, parameter: tl.tensor, FORM: tl.constexpr, MULTIPLY: tl.constexpr
 ) -> tl.tensor:
     """Scalars do not widen `x`: a tensor is rounded to its dtype first, a number is not."""
@@ -119,7 +119,7 @@ def row_kernel(
     y = load(x, tile)
     choice = None
     if index is not None:
-        choice = _choice(index, choices, tile)
+        choice = choice_of(index, choices, tile)
 
     if update is not None:
         branch = load(update, tile)
@@ -130,13 +130,13 @@ def row_kernel(
                 branch, update_weight, update_bias, tile, update_numbers, UPDATE_NORM
             )
         if gate is not None:
-            factor = _parameter(gate, gate_table, choice, tile, GATE)
+            factor = parameter_of(gate, gate_table, choice, tile, GATE)
         if gate is None:
             y = add(y, branch)
         elif ADDCMUL:
             y = _addcmul(y, branch, factor)
         else:
-            y = add(y, _apply(branch, factor, GATE, MULTIPLY=True))
+            y = add(y, applied(branch, factor, GATE, MULTIPLY=True))
         y = y.to(residual_out[0].dtype.element_ty)
         if CLIP:  # Comparisons, because minimum and maximum would drop a NaN.
             y = tl.where(y > FP16_MAX, FP16_MAX, tl.where(y < -FP16_MAX, -FP16_MAX, y)).to(y.dtype)
@@ -146,15 +146,15 @@ def row_kernel(
         if NORM is not None:
             y = _normalise(y, weight, bias, tile, numbers, NORM)
         if scale is not None:
-            factor = _parameter(scale, scale_table, choice, tile, SCALE)
+            factor = parameter_of(scale, scale_table, choice, tile, SCALE)
             if PLUS_ONE:
                 factor += 1.0
             if not ADDCMUL or shift is None:
-                y = _apply(y, factor, SCALE, MULTIPLY=True)
+                y = applied(y, factor, SCALE, MULTIPLY=True)
         if shift is not None:
-            offset = _parameter(shift, shift_table, choice, tile, SHIFT)
+            offset = parameter_of(shift, shift_table, choice, tile, SHIFT)
             if ADDCMUL and scale is not None:
                 y = _addcmul(offset, y, factor)
             else:
-                y = _apply(y, offset, SHIFT, MULTIPLY=False)
+                y = applied(y, offset, SHIFT, MULTIPLY=False)
         store(out, tile, y)

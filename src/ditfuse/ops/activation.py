@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ditfuse.ops import checks, orders
 from ditfuse.runtime.call import Plan, Result
+from ditfuse.runtime.gradients import NEEDED, Derivative, Saved, pulled_back
 from ditfuse.runtime.launch import (
     Launch,
     Rows,
@@ -81,26 +82,72 @@ class ActivationCall(NamedTuple):
         return [y if up is None else y * up]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
-        from ditfuse.kernels.activation import activation_kernel
+        return checks.dtype_reason(self) or _plan(self, None, outs)
 
-        if reason := checks.dtype_reason(self):
-            return reason
-        gate = self.unpacked().gate
-        shape, tensors = gate.shape or (1,), (gate, self.up, outs[0])
-        strides = [None if t is None else broadcast_strides(t, len(shape)) for t in tensors]
-        rows = Rows(shape, [s for s in strides if s])
-        tile = streaming_tile(rows.width, gate.element_size())
-        operands = [
-            operand(t, rows.strides(s)) if t is not None and s else None
-            for t, s in zip(tensors, strides)
-        ]
-        second_half = vectored(rows.width * gate.stride(-1), tile.vector) if self.packed else None
-        erf = orders.erf(gate.device) if self.function == "gelu_erf" else None
-        arguments = (rows.extent(tile), second_half, self.function, erf, *tile[:3])
-        launch = Launch(activation_kernel, rows.programs(tile), tile.warps, operands, arguments)
-        return Plan(launch, elementwise=True)
+    def derivative(self, results: Sequence[Result]) -> Derivative | str:
+        if "steps" in self.function or (self.up is not None and self.up.shape != self.gate.shape):
+            return NEEDED
+        backward = functools.partial(_backward, self.function, self.packed)
+        return checks.dtype_reason(self) or Derivative(("gate", "up"), ("gate", "up"), backward)
 
 
+class ActivationBackward(NamedTuple):
+    """The gradients of gate and of up, or one for both if they are packed."""
+
+    gate: Tensor
+    up: Tensor | None
+    dy: Tensor
+    function: str
+    packed: bool = False
+
+    def labels(self) -> Sequence[str]:
+        return "gate", "up", "dy"
+
+    def check(self) -> list[Result]:
+        gate = ActivationCall(self.gate, self.up, self.function, self.packed).unpacked().gate
+        checks.check_broadcast("dy", self.dy, gate.shape)
+        return [Result(self.gate.shape, self.gate.dtype)] * (1 + (self.up is not None))
+
+    def reference(self) -> list[Tensor]:
+        def forward(gate: Tensor, up: Tensor | None = None) -> list[Tensor]:
+            return ActivationCall(gate, up, self.function, self.packed).reference()
+
+        return pulled_back(forward, [x for x in self[:2] if x is not None], [self.dy])
+
+    def plan(self, outs: Sequence[Tensor]) -> Plan | str:
+        return _plan(ActivationCall(self.gate, self.up, self.function, self.packed), self.dy, outs)
+
+
+def _plan(call: ActivationCall, dy: Tensor | None, outs: Sequence[Tensor]) -> Plan:
+    from ditfuse.kernels.activation import activation_kernel
+
+    gate = call.unpacked().gate
+    shape, tensors = gate.shape or (1,), (gate, call.up, dy, *[*outs, None][:2])
+    strides = [None if t is None else broadcast_strides(t, len(shape)) for t in tensors]
+    rows = Rows(shape, [s for s in strides if s])
+    tile = streaming_tile(rows.width, gate.element_size())
+    if dy is not None:  # It holds more values for each element.
+        tile = tile._replace(warps=4)
+    operands = [
+        operand(t, rows.strides(s)) if t is not None and s else None
+        for t, s in zip(tensors, strides)
+    ]
+    second_half = vectored(rows.width * gate.stride(-1), tile.vector) if call.packed else None
+    erf = orders.erf(gate.device) if call.function == "gelu_erf" else None
+    arguments = (rows.extent(tile), second_half, call.function, erf, *tile[:3])
+    launch = Launch(activation_kernel, rows.programs(tile), tile.warps, operands, arguments)
+    return Plan(launch, elementwise=True)
+
+
+def _backward(function: str, packed: bool, saved: Saved, dy: Tensor | None) -> dict[str, Tensor]:
+    if dy is None:
+        return {}
+    call = ActivationBackward(saved["gate"], saved.get("up"), dy, function, packed)
+    is_usual = checks.in_order(dy) and (dy.is_contiguous() or checks.in_order(call.gate))
+    return dict(zip(("gate", "up"), ACTIVATION_BACKWARD.in_backward(call, is_usual)))
+
+
+ACTIVATION_BACKWARD = Operator("activation_backward", ActivationBackward, results=2)
 SWIGLU = Operator("swiglu", ActivationCall)
 GEGLU = Operator("geglu", ActivationCall)
 GELU = Operator("gelu", ActivationCall)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ditfuse.runtime.call import KERNEL_DTYPES
 
+MISALIGNED_GRADIENT = "PyTorch takes a misaligned gradient through a norm in another order"
+
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
@@ -65,3 +67,16 @@ def check_integers(*values: object) -> None:
     for value in values:
         if not isinstance(value, (int, torch.SymInt)) and not hasattr(value, "__index__"):
             raise TypeError(f"a position is {value!r}; expected an integer")
+
+
+def is_misaligned(tensor: Tensor) -> bool:
+    """Whether PyTorch's norms would read it where it lies, but not four elements at a time."""
+    return tensor.is_contiguous() and tensor.data_ptr() % (4 * tensor.element_size()) != 0
+
+
+def in_order(tensor: Tensor | None) -> bool:
+    """Whether an elementwise result that follows its layout is contiguous."""
+    if tensor is None or tensor.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if stride and size > 1]
+    return strides == sorted(strides, reverse=True)

@@ -3,6 +3,7 @@
 The library picks the order of a matrix product by its shape, so each shape is compared first.
 """
 
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
@@ -18,6 +19,7 @@ from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Outs, Plan, Probe, Result, Shape
 from ditfuse.runtime.evidence import Noise, rounds, rounds_of_factors, same_bits
 from ditfuse.runtime.experiment import experiment
+from ditfuse.runtime.gradients import NEEDED, Derivative, Saved, needed
 from ditfuse.runtime.launch import (
     VECTOR_BYTES,
     Integer,
@@ -29,11 +31,13 @@ from ditfuse.runtime.launch import (
     vectored,
 )
 from ditfuse.runtime.operator import Operator
+from ditfuse.runtime.overlap import is_plain
 from ditfuse.runtime.trial import congruent
 
 TILE, WARPS = (64, 128), 8
 MOST_RANKS = 256
 """In one pass, when padded. Their factors must fit the shared memory of any GPU."""
+ALIGNMENT = 256  # The library tells no larger one from that of a new tensor.
 FEWEST_ROWS = 16  # For fewer, the library often does without tensor cores.
 
 
@@ -93,6 +97,27 @@ class LowRankCall(NamedTuple):
             for rank in set(self.ranks)
         ]
         return Plan(_launch(self, outs[0]), probes, _products_first, resizings=_resizings)
+
+    def derivative(self, results: Sequence[Result]) -> Derivative | str:
+        if len(self.ranks) > 1 or not (self.down.is_contiguous() and self.up.is_contiguous()):
+            return NEEDED
+        saved = ["up"] * needed(self.down) + ["down"] * needed(self.up)
+        return Derivative(
+            ("x", "down", "up"), saved, functools.partial(_backward, self.scalings[0])
+        )
+
+
+def _backward(scaling: float, saved: Saved, dy: Tensor | None) -> dict[str, Tensor | None]:
+    """The very products that autograd takes for `F.linear`."""
+    terms: dict[str, Tensor | None] = {"x": dy}
+    if dy is not None and saved:
+        is_like_new = dy.is_contiguous() and is_plain(dy) and not dy.data_ptr() % ALIGNMENT
+        rows = (dy if scaling == 1 and is_like_new else dy * scaling).reshape(-1, dy.shape[-1])
+        if "up" in saved:
+            terms["down"] = rows.mm(saved["up"]).view(*dy.shape[:-1], -1)
+        if "down" in saved:
+            terms["up"] = rows.t().mm(saved["down"].flatten(0, -2))
+    return terms
 
 
 def _launch(call: LowRankCall, out: Tensor) -> Launch:

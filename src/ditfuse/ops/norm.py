@@ -1,7 +1,7 @@
 """`Norm`, the description of a normalisation that other ops fuse, and its reference."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ditfuse.ops.checks import at_least_float32, check_choice, check_float
+from ditfuse.runtime.gradients import pulled_back
 
 _KINDS = ("layer", "rms", "rms_by_mean")
 _PLUS_ONE = "+1"
@@ -49,6 +50,21 @@ class Norm:
             check_choice("rounding", self.rounding, _ROUNDINGS)
         if not isinstance(self.eps, (float, int, Real)) or not self.eps >= 0:
             raise ValueError(f"eps is {self.eps!r}; expected a number that is 0 or more")
+
+    @property
+    def by_mean(self) -> bool:
+        """Whether it is written out with `mean`, rather than one of PyTorch's own kernels."""
+        return self.kind == "rms_by_mean" or (self.kind, self.rounding) == ("rms", "before_weight")
+
+    @property
+    def weighted_dtype(self) -> torch.dtype:
+        """That of its product with the weight."""
+        rounds_first = self.rounding == "before_weight" and self.weight is not None
+        return self.weight.dtype if rounds_first else torch.float32  # type: ignore[union-attr]
+
+    def uses_twice(self, dtype: torch.dtype) -> bool:
+        """Whether it reads an input of that dtype twice, which then gets two terms of gradient."""
+        return self.by_mean and (self.rounding == "before_weight" or dtype == torch.float32)
 
     @classmethod
     def of(cls, module: nn.Module) -> "Norm":
@@ -150,14 +166,21 @@ def check_parameters(prefix: str, norm: Norm, width: int) -> None:
         )
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
-    """The reference. Its dtype is the one that the next stage sees."""
+def _reciprocal_deviation(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(at_least_float32(x).pow(2).mean(-1, keepdim=True) + eps)
+
+
+def normalise(x: Tensor, norm: Norm, again: Tensor | None = None) -> Tensor:
+    """The reference. Its dtype is the one that the next stage sees.
+
+    `again` is x for the statistics of a norm that uses it twice.
+    """
     weight, bias, width = norm.weight, norm.bias, [int(x.shape[-1])]  # rms_norm fails on a symbol.
     if norm.plus_one and weight is not None:
         weight = 1 + weight
     if norm.kind == "rms_by_mean" and norm.rounding != "before_weight":
         y = at_least_float32(x)
-        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + norm.eps)
+        y = y * _reciprocal_deviation(y if again is None else again, norm.eps)
         y = y if weight is None else y * weight
         y = y if bias is None else y + bias
         return y.to(x.dtype) if norm.rounding == "output" else y
@@ -165,7 +188,7 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
         if norm.kind == "layer":
             y = F.layer_norm(x, width, eps=norm.eps)
         else:
-            y = x * torch.rsqrt(at_least_float32(x).pow(2).mean(-1, keepdim=True) + norm.eps)
+            y = x * _reciprocal_deviation(x if again is None else again, norm.eps)
         y = y.to(x.dtype) if weight is None else y.to(weight.dtype) * weight
         return y if bias is None else y + bias
 
@@ -195,3 +218,25 @@ def normalised_dtype(dtype: torch.dtype, norm: Norm | None) -> torch.dtype:
         return torch.promote_types(dtype, torch.float32)
     dtype = dtype if norm.weight is None else norm.weight.dtype
     return dtype if norm.bias is None else torch.promote_types(dtype, norm.bias.dtype)
+
+
+def norm_gradients(
+    x: Tensor,
+    norm: Norm,
+    dy: Tensor,
+    earlier: Tensor | None = None,
+    again: bool = False,
+    for_weight: bool = False,
+) -> list[Tensor]:
+    """Autograd's, added to an `earlier` one. Then x's second term and the weight's, if asked."""
+    inputs = [x] * (1 + again)
+    if for_weight and norm.weight is not None:
+        weight = 1 + norm.weight if norm.plus_one else norm.weight
+        inputs.append(weight.to(norm.weighted_dtype).expand(x.shape))
+
+    def forward(x: Tensor, *others: Tensor) -> list[Tensor]:
+        own = replace(norm, weight=others[-1], plus_one=False) if for_weight else norm
+        return [normalise(x, own, others[0] if again else None), x][: len(gradients)]
+
+    gradients = [dy] if earlier is None else [dy, earlier]
+    return pulled_back(forward, inputs, gradients)

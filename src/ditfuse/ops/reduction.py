@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ditfuse.ops import orders
+from ditfuse.ops import checks, orders
 from ditfuse.ops.norm import Norm
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Probe
 from ditfuse.runtime.evidence import same_bits, sample
 from ditfuse.runtime.experiment import experiment
+from ditfuse.runtime.gradients import needed
 from ditfuse.runtime.launch import (
     TILE_ELEMENTS,
     VECTOR_BYTES,
@@ -58,6 +59,7 @@ class NormStage:
     merge: str | None = None
     idle_warps: bool = False
     plus_one: bool = False
+    uses_twice: bool = False
 
 
 class PlannedNorm(NamedTuple):
@@ -90,8 +92,7 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) ->
     """The stage that normalises each `width` elements of `x`, which need not have data."""
     if norm is None:
         return PlannedNorm()
-    rows = x.numel() // width
-    by_mean = norm.kind == "rms_by_mean" or (norm.kind, norm.rounding) == ("rms", "before_weight")
+    rows, by_mean = x.numel() // width, norm.by_mean
     tree = mean_tree(rows, width) if by_mean else None
     dtype = torch.float32 if by_mean or norm.rounding == "fp32" else x.dtype
     stage = NormStage(norm.kind, norm.rounding, width, max(power_of_two(width), 4), tree)
@@ -100,17 +101,28 @@ def plan_norm(norm: Norm | None, x: Tensor, width: int, device: torch.device) ->
         stage = replace(stage, merge=orders.merge(device), idle_warps=idle_warps)
     probe_stage = replace(stage, rounding="output")
     probe_rows = rows if by_mean and rows < _FULL_BLOCK_ROWS else _PROBE_ROWS
-    stage = replace(stage, plus_one=norm.plus_one)
+    stage = replace(stage, plus_one=norm.plus_one, uses_twice=norm.uses_twice(x.dtype))
     name = f"{norm.kind} norm of width {width}"
     doubt: Probe | str = Probe(name, has_pytorch_statistics, (probe_stage, dtype, probe_rows))
 
-    read_in_place = [t for t in (x, norm.weight, norm.bias) if t is not None and t.is_contiguous()]
+    operands = [tensor for tensor in (x, norm.weight, norm.bias) if tensor is not None]
     if by_mean and x.stride(-1) != 1:
         doubt = "PyTorch takes the mean of a strided axis in another order, so it does the norm"
-    elif not by_mean and any(t.data_ptr() % (4 * t.element_size()) for t in read_in_place):
+    elif not by_mean and any(map(checks.is_misaligned, operands)):
         doubt = "PyTorch normalises misaligned memory in another order, so it does the norm"
     numbers = (float(norm.eps), mean_factor(rows, width) if by_mean else 0.0)
     return PlannedNorm(stage, numbers, (doubt,))
+
+
+def without_derivative(norm: Norm | None, x: Tensor, width: int) -> str | None:
+    """Why no kernel gives the gradients of that norm of x, if none does."""
+    if norm is None:
+        return None
+    if needed(norm.bias) or (needed(norm.weight) and not norm.by_mean):
+        return "the norm's parameters need gradients, so PyTorch does the norm"
+    if width > WIDEST or (width % 4 and not norm.by_mean) or (norm.by_mean and x.stride(-1) != 1):
+        return "PyTorch has another order for the gradient of such rows, so it does the norm"
+    return None
 
 
 def reduction_tile(stage: NormStage, itemsize: int, crowded: bool = False) -> Tile:

@@ -1,5 +1,6 @@
 """`Rope`, the description of a rotary position embedding, and its reference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -87,28 +88,39 @@ def check_rope(rope: Rope, name: str, x: Tensor) -> None:
             raise ValueError(f"rope.cos has {size} {axis}; expected {due}, like {name}, or 1")
 
 
-def _halves(x: Tensor, pairing: str) -> tuple[Tensor, Tensor]:
+def _halves(x: Tensor, pairing: str) -> Sequence[Tensor]:
     half = x.shape[-1] // 2
-    return (x[..., 0::2], x[..., 1::2]) if pairing == "adjacent" else (x[..., :half], x[..., half:])
+    return x.unflatten(-1, (half, 2)).unbind(-1) if pairing == "adjacent" else x.split(half, -1)
+
+
+def _paired(a: Tensor, b: Tensor, pairing: str) -> Tensor:
+    return torch.stack([a, b], -1 if pairing == "adjacent" else -2).flatten(-2)
 
 
 def rotate(x: Tensor, rope: Rope) -> Tensor:
-    """The reference, before the final rounding."""
-    width = rotary_width(rope, x)
-    a, b = _halves(x[..., :width], rope.pairing)
-    cos, sin = table_axes(rope.cos), table_axes(rope.sin)
+    """The reference, before the final rounding. Its gradient is that of the eager code too."""
+    width, cos, sin = rotary_width(rope, x), table_axes(rope.cos), table_axes(rope.sin)
+    if width < x.shape[-1]:
+        turning, rest = x.split([width, x.shape[-1] - width], -1)
+        y = rotate(turning, rope)
+        return torch.cat([y, rest.to(y.dtype)], -1)
+    if x.dim() == 3:
+        cos, sin = cos[0], sin[0]
     if rope.rounding == "cast":
         cos, sin = cos.to(x.dtype), sin.to(x.dtype)
     elif rope.rounding != "products":
         wide = torch.promote_types(at_least_float32(cos).dtype, x.dtype)
-        a, b, cos, sin = (tensor.to(wide) for tensor in (a, b, cos, sin))
-    cos_a, cos_b = _halves(cos, rope.pairing) if cos.shape[-1] == width else (cos, cos)
-    sin_a, sin_b = _halves(sin, rope.pairing) if sin.shape[-1] == width else (sin, sin)
+        x, cos, sin = x.to(wide), cos.to(wide), sin.to(wide)
+    a, b = _halves(x, rope.pairing)
+    if cos.shape[-1] == width:
+        partners = _paired(-b, a, rope.pairing)
+        if rope.rounding == "addcmul":
+            return torch.addcmul(x * cos, sin, partners)
+        return x * cos + partners * sin
     if rope.rounding == "complex":
         pair = torch.view_as_real(torch.complex(a, b) * torch.complex(cos, sin)).unbind(-1)
     elif rope.rounding == "addcmul":
-        pair = torch.addcmul(a * cos_a, -sin_a, b), torch.addcmul(b * cos_b, sin_b, a)
+        pair = torch.addcmul(a * cos, -sin, b), torch.addcmul(b * cos, sin, a)
     else:
-        pair = a * cos_a - b * sin_a, b * cos_b + a * sin_b
-    y = torch.stack(pair, -1 if rope.pairing == "adjacent" else -2).reshape(*x.shape[:-1], width)
-    return y if width == x.shape[-1] else torch.cat([y, x[..., width:].to(y.dtype)], -1)
+        pair = a * cos - b * sin, b * cos + a * sin
+    return _paired(pair[0], pair[1], rope.pairing)

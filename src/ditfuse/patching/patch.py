@@ -13,7 +13,7 @@ from ditfuse.patching.family import Family, Kind
 from ditfuse.patching.forwards import MARK
 from ditfuse.patching.recipe import Recipe
 from ditfuse.patching.record import RECORD
-from ditfuse.patching.skipping import REVIEWED, has_torch_hooks
+from ditfuse.patching.skipping import REVIEWED, class_of, has_torch_hooks
 from ditfuse.runtime.tally import Tally
 
 _live: "weakref.WeakSet[Patch]" = weakref.WeakSet()
@@ -45,6 +45,11 @@ class Patch:
     def families(self) -> list[Family]:
         return [*dict.fromkeys(member.family for member in self.members.values())]
 
+    @property
+    def trains(self) -> bool:
+        """Whether its recipes have stock's gradients too."""
+        return all(member.kind is Kind.DENOISER for member in self.members.values())
+
     def for_classes(self, classes: Collection[type]) -> "Patch":
         """Serves the families of those classes too. A library model among them is the model's."""
         self.members |= search.members(classes)
@@ -59,20 +64,20 @@ class Patch:
             self.outline, self._hooks_made = _outline(model), -1
         else:
             self._intercept()  # Other code may have assigned to a class's forward since.
-        transposes = any(family.dense_streams is type(model) for family in self.families)
+        transposes = any(family.dense_streams is class_of(model) for family in self.families)
         if transposes and self._hooks_made != RemovableHandle.next_id:
             self.dense_streams = not any(map(has_torch_hooks, model.modules()))
             self._hooks_made = RemovableHandle.next_id if self.dense_streams else -1
 
     def adopt(self, model: nn.Module) -> None:
         """Marks the model, and each module in it that has a recipe."""
-        classes = dict.fromkeys(map(type, search.own_modules(model)))
+        classes = dict.fromkeys(map(class_of, search.own_modules(model)))
         self.members |= search.members(classes)
-        self.for_classes([type(model)] * search.is_library_model(type(model)))
+        self.for_classes([class_of(model)] * search.is_library_model(type(model)))
         self.mark(model)
         self.model = weakref.ref(model)
         for module, recipe in search.matches(model, self.families):
-            if type(module) is recipe.stock_class:
+            if class_of(module) is recipe.stock_class:
                 recipe.outdated()  # Warns now, rather than in the middle of a step.
                 self.mark(module)
         for cls in classes.keys() & REVIEWED.keys():
@@ -96,7 +101,10 @@ class Patch:
 
     def remove(self, model: nn.Module) -> None:
         """Unmarks the model, and restores the classes that no other patch needs."""
-        if self.model_class in (None, type(model)):  # Otherwise this is only a part of its model.
+        if self.model_class in (
+            None,
+            class_of(model),
+        ):  # Otherwise this is only a part of its model.
             _live.discard(self)
         _restore_unneeded_classes()
         for module in model.modules():
@@ -179,7 +187,7 @@ def _watch_assignments() -> None:
 
     def assigned(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         state = vars(parent).get(MARK)
-        if state is not None and type(parent) is not state.model_class:
+        if state is not None and class_of(parent) is not state.model_class:
             state.outline = 0
 
     nn.modules.module.register_module_module_registration_hook(assigned)

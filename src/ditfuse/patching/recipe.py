@@ -14,10 +14,11 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ditfuse.patching import forwards, steps
 from ditfuse.patching.arguments import Signature, first_parameter
 from ditfuse.patching.forwards import MARK, Method
+from ditfuse.patching.recomputation import earlier_step
 from ditfuse.patching.record import direct
-from ditfuse.patching.skipping import Reviewed, constant_to_dynamo
+from ditfuse.patching.skipping import Reviewed, class_of, constant_to_dynamo
 from ditfuse.patching.steps import Arguments, Keywords
-from ditfuse.runtime.step import Step, current_step, note_fallback
+from ditfuse.runtime.step import Step, current_step, note_fallback, resumed
 
 _RECIPES: dict[tuple[type, str], dict[type | None, "Recipe"]] = {}
 """Each method's recipes by the type of their attention processor, or under None if it has none."""
@@ -131,12 +132,14 @@ def _attempt(
     differs = getattr(recipe.owner, recipe.method) is not recipe.sole and (
         recipe.differs(module) if recipe.methods else recipe.outdated()
     )
-    if differs or not (module.__class__ is recipe.stock_class or recipe.inherited):
+    is_known = module.__class__ is recipe.stock_class or recipe.inherited
+    if differs or not (is_known or class_of(module) is recipe.stock_class):
         return Declined("its code differs from the code that the recipe restates")
     transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
     if (transformed or _is_any_autocast_enabled()) and (reason := steps.mode_obstacle()):
         return Declined(reason)
-    may_start = torch.is_grad_enabled() and not (step and step.frozen)
+    # A compiler would differentiate the references, and not with autograd's bits.
+    may_start = torch.is_grad_enabled() and not (step and (step.frozen or step.trains))
     if may_start and (reason := steps.gradient_obstacle(module, args, kwargs)):
         return Declined(reason)
     if step and recipe.method == "forward" and module._modules:
@@ -152,6 +155,9 @@ def _dispatcher(cls: Any, stock: Method, name: str) -> Method:
         if not layer and MARK not in self.__dict__:
             return stock(self, *args, **kwargs)
         step = None if is_dynamo_compiling() else current_step()
+        may_repeat = step is not None and torch.is_grad_enabled() and isinstance(self, nn.Module)
+        if may_repeat and (earlier := earlier_step(self, step)):  # type: ignore[arg-type]
+            return resumed(earlier, forward, self, *args, **kwargs)
         if step is not None and step.fusing and getattr(cls, name) is forward:
             result = _attempt(recipes, self, args, kwargs, step)
         elif layer or (step is not None and step.fusing is not None):

@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
-from ditfuse.patching.skipping import FAMILIAR_CODE, REVIEWED
+from ditfuse.patching.skipping import FAMILIAR_CODE, REVIEWED, has_global_hooks
 
 RECORD = "_ditfuse_record"
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
+_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 
 @functools.lru_cache(1024)
@@ -42,12 +43,16 @@ class _Places:
             self.holders.append(holder)
             self.names.append(name)
 
+    def any_is_set(self) -> bool:
+        return any(map(dict.get, self.holders, self.names))
+
 
 class _Survey:
     """One look at a block. It holds no module, and no weight but through a module's own dicts."""
 
     def __init__(self, block: nn.Module) -> None:
         self.parts, self.code, self.detours = _Places(), _Places(), _Places()
+        self.backward_hooks = _Places()
         self.containers: list[dict[str, Any]] = []
         self._kept: list[object] = []
         """An id stands for its object only while that lives. A module says when it dies."""
@@ -80,6 +85,7 @@ class _Survey:
         own, cls = vars(module), type(module)
         self._watch_code(cls, "__call__")
         self.detours.add(own, _HOOKS)
+        self.backward_hooks.add(own, _BACKWARD_HOOKS)
         if is_class_forward(own.get("forward"), module):  # A removed hook leaves that behind.
             self._keep(own, "forward")
         else:
@@ -158,10 +164,11 @@ def direct(block: nn.Module) -> Any:
         if not record or record.block() is not block:
             record = block.__dict__[RECORD] = Record(block)
         survey = record.renew(block)
-    if survey.direct is None or _global_forward_hooks or _global_forward_pre_hooks:
+    if survey.direct is None or has_global_hooks() or survey.detours.any_is_set():
         return block
-    detours = survey.detours
-    return block if any(map(dict.get, detours.holders, detours.names)) else survey.direct
+    return (
+        block if torch.is_grad_enabled() and survey.backward_hooks.any_is_set() else survey.direct
+    )
 
 
 def real(module: Any) -> nn.Module:

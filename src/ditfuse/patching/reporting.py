@@ -13,6 +13,7 @@ from ditfuse.patching import forwards, search
 from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
 from ditfuse.patching.patch import Patch
+from ditfuse.patching.skipping import class_of
 from ditfuse.runtime.step import log
 from ditfuse.runtime.tally import Tally
 
@@ -146,7 +147,7 @@ def _modules_left_out(model: nn.Module, patch: Patch) -> list[str]:
     reasons = []
     for module, recipe in search.matches(model, patch.families):
         name, is_wrapped = type(module).__name__, "forward" in vars(module) and MARK in vars(module)
-        if type(module) is not recipe.stock_class:
+        if class_of(module) is not recipe.stock_class:
             reasons.append(f"{name}: it is a subclass, whose forward a recipe cannot know")
         elif is_wrapped and recipe.method == "forward" and not forwards.reaches_ours(module):
             reasons.append(f"{name}: other code has replaced its forward")

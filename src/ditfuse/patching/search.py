@@ -13,6 +13,7 @@ from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching import copies
 from ditfuse.patching.family import TABLE, Family, Kind, Row
 from ditfuse.patching.recipe import Recipe
+from ditfuse.patching.skipping import class_of
 
 _Function = TypeVar("_Function")
 _LIBRARIES = ("diffusers.", "transformers.")
@@ -122,7 +123,7 @@ def models_within(part: nn.Module) -> dict[nn.Module, set[Kind]]:
     """For each known block, the nearest library model around it, or else the part itself."""
     candidates, found = [part], {}
     for model in candidates:
-        if known := members(set(map(type, own_modules(model, candidates)))):
+        if known := members(set(map(class_of, own_modules(model, candidates)))):
             found[model] = {member.kind for member in known.values()}
     return found
 

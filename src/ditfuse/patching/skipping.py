@@ -8,7 +8,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
 
 from ditfuse.patching.fingerprint import UNREADABLE, fingerprint_of, place
 from ditfuse.patching.forwards import Method, is_class_forward, stock_of
@@ -123,12 +128,30 @@ class Reviewed:
         return self.outdated()
 
 
+def class_of(module: object) -> type:
+    """FSDP2 gives a module a subclass of its own, which only adds methods to manage its shards."""
+    cls = module.__class__
+    bases = cls.__bases__
+    is_sharded = len(bases) == 2 and bases[0].__module__.startswith("torch.distributed.")
+    return bases[1] if is_sharded and "forward" not in vars(cls) else cls
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
+    )
+
+
 def has_torch_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
-        or _global_forward_hooks
-        or _global_forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or has_global_hooks()
     )
 
 

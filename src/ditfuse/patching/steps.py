@@ -17,6 +17,7 @@ from ditfuse.patching.forwards import GRAPHS, MARK, Method
 from ditfuse.patching.skipping import runs_unknown_code
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.backlog import compiling_side_by_side
+from ditfuse.runtime.gradients import NEEDED
 from ditfuse.runtime.step import current_step, note_fallback, within
 from ditfuse.runtime.tally import Tally
 
@@ -53,13 +54,13 @@ def mode_obstacle() -> str | None:
 
 
 def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str | None:
-    """For when gradients are enabled. A recipe could not give stock's once they had started."""
+    """For when gradients are enabled: why some may be needed, unless the module is frozen."""
     if any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))):
-        return "gradients are needed"
+        return NEEDED
     if not isinstance(module, nn.Module):
         return None
     if any(parameter.requires_grad for parameter in module.parameters()):
-        return "gradients are needed"
+        return NEEDED
     if any(runs_unknown_code(inner) for inner in module.modules()):
         return "gradients are enabled, and a hook or unknown module may start them"
     return None
@@ -69,20 +70,29 @@ def run(
     patch: Any, method: Method, module: nn.Module, args: Arguments, kwargs: Keywords, whole: bool
 ) -> Any:
     """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
-    outer, devices, frozen = current_step(), devices_of(args, kwargs), torch.is_grad_enabled()
+    outer, devices, gradients = current_step(), devices_of(args, kwargs), None
+    trains = patch.trains
     reason = DISABLED if choice.is_disabled() else device_obstacle(*devices) or mode_obstacle()
-    if frozen and not reason:
-        reason = gradient_obstacle(module, args, kwargs)
+    if torch.is_grad_enabled() and not reason:
+        gradients = gradient_obstacle(module, args, kwargs)
+        reason = None if trains else gradients
     graphs = _graphs_of(module) if whole and outer.fusing is None else None
+    if graphs and gradients and not reason:
+        graphs.refuse(gradients)
+        graphs = None
 
     def step(args: Arguments, kwargs: Keywords) -> Any:
         with within(memo={}), compiling_side_by_side() if whole else contextlib.nullcontext():
             return method(module, *args, **kwargs)
 
     tally, replayable = Tally(), graphs is not None or outer.replayable
+    totals = (patch.tally, outer.watching) if outer.watching else (patch.tally,)
+    frozen = torch.is_grad_enabled() and not (gradients or reason)
     options = {"exact": patch.exact, "operators": settings.operators(), "replayable": replayable}
     try:
-        with within(tally=tally, fusing=not reason, frozen=frozen, **options):
+        with within(
+            tally=tally, totals=totals, fusing=not reason, frozen=frozen, trains=trains, **options
+        ):
             if reason:
                 note_fallback(f"{type(module).__name__}: {reason}")
                 if whole and reason != DISABLED:
@@ -94,9 +104,8 @@ def run(
                 graphs.run(module, step, devices, args, kwargs) if graphs else step(args, kwargs)
             )
     finally:
-        patch.tally.add(tally)
-        if outer.watching:
-            outer.watching.add(tally)
+        for total in totals:
+            total.add(tally)
     if whole and tally.reasons and not tally.fused:
         _warn_once(patch, module, tally.reasons.most_common(1)[0][0])
     return result

@@ -76,7 +76,11 @@ class Call(Protocol):
         """The specification, in plain PyTorch."""
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
-        """How kernels compute this call, or why none does."""
+        """How kernels compute this call, or why none does.
+
+        A call with backward kernels also has `derivative(results)`, which gives a `Derivative`,
+        `InParts`, or why autograd is to follow the reference.
+        """
 
 
 hints_of: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)

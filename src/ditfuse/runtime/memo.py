@@ -6,7 +6,7 @@ a hook that edits a table in place nor the replay of a CUDA graph can leave them
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -17,6 +17,8 @@ from ditfuse.runtime.step import current_step
 
 Views = TypeVar("Views")
 
+_needs_gradient = attrgetter("requires_grad")
+
 
 def reused(make: Callable[..., Views], tensors: Sequence[Tensor], *options: object) -> Views:
     """`make(*tensors, *options)`, computed once in a step for the same tensors.
@@ -24,7 +26,7 @@ def reused(make: Callable[..., Views], tensors: Sequence[Tensor], *options: obje
     `make` must only make views of them, or else depend on the options alone.
     """
     memo = None if is_dynamo_compiling() else current_step().memo
-    if memo is None:
+    if memo is None or any(map(_needs_gradient, tensors)):  # Each use is a term of its own.
         return make(*tensors, *options)
     if last := memo.get((make, options)):
         known, addresses, views = last

@@ -14,8 +14,10 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ditfuse.runtime import choice
 from ditfuse.runtime.backlog import COMPILING
 from ditfuse.runtime.call import Outs, Result, settings_of, tensor_places
+from ditfuse.runtime.gradients import NEEDED, Derivative, InParts, Node
 from ditfuse.runtime.guards import picker
 from ditfuse.runtime.overlap import is_plain
 from ditfuse.runtime.reference import evaluate, laid_out, without_autocast
@@ -85,10 +87,11 @@ class Operator:
                 return self(fields, outs, eagerly=True)
         if route.neighbours:
             route.check_addresses(fields, outs, addresses)
-        if (route.differentiable and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))
-        ):
-            return self._fall_back(fields, outs, route.results, "gradients are needed")
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
+            return self._fall_back(fields, outs, route.results, NEEDED)
+        if route.differentiable and torch.is_grad_enabled():
+            route.derivative = route.derivative or self._derivative(fields, route.results)
+            return self._with_gradients(route.derivative, fields, outs, route.results)
         if route.launch is None:
             return self._without_launch(route, fields, outs)
 
@@ -112,12 +115,48 @@ class Operator:
             step.tally.fused += 1
         return results
 
+    def in_backward(self, call: Any, is_usual: bool) -> list[Tensor]:
+        """An unusual gradient is transposed. PyTorch passes that on, which decides later bits."""
+        if is_usual:
+            return self(call, self.no_outs)
+        note_fallback(f"{self.name}: its gradient is transposed")
+        return evaluate(call)
+
+    def _derivative(self, fields: Fields, results: Sequence[Result]) -> Node | InParts | str:
+        """It must not depend on the backend, which another thread may not know."""
+        call = self.call_type(*fields)
+        if not (hasattr(call, "derivative") and _differentiable(fields)):
+            return NEEDED
+        if reason := choice.obstacle(call[0].device, "triton"):
+            return reason
+        derivative = call.derivative(results)
+        return Node(call, derivative) if isinstance(derivative, Derivative) else derivative
+
+    def _with_gradients(
+        self, way: Node | InParts | str, fields: Fields, outs: Outs, results: Sequence[Result]
+    ) -> list[Tensor]:
+        if isinstance(way, str) or _are_functorch_transforms_active():
+            return self._fall_back(fields, outs, results, way if isinstance(way, str) else NEEDED)
+        writes = any(map(_is_given, outs))
+        fields = _protected(fields, outs) if writes else fields
+        if isinstance(way, Node):
+            values = way.apply(functools.partial(self, fields, self.no_outs), fields)
+        else:
+            if way.reason:
+                note_fallback(f"{self.name}: {way.reason}")
+            values = without_autocast(way.run, self.call_type(*fields), self.no_outs)
+        return _written(values, outs) if writes else values
+
     def _under_a_mode(self, fields: Fields, outs: Outs) -> list[Tensor]:
         if is_compiling():
             return self._traced(fields, outs)
         if _len_torch_dispatch_stack():
             call = with_plain_options(self.call_type(*fields))
-            check_everything(call, outs)
+            results = check_everything(call, outs)
+            if torch.is_grad_enabled() and not isinstance(
+                way := self._derivative(call, results), str
+            ):
+                return self._with_gradients(way, call, outs, results)
             return self._traced(call, outs)
         if _is_tracing():
             return self._checked_fall_back(fields, outs, "torch.jit.trace cannot see kernels")
@@ -131,7 +170,7 @@ class Operator:
         for place, (out, result) in enumerate(zip(outs, results)):
             if out is not None:
                 check_out(out_label(place, len(outs)), out, Result(result.shape, result.dtype))
-        return [result if out is None else out.copy_(result) for out, result in zip(outs, results)]
+        return _written(results, outs)
 
     def _add_route(self, key: tuple[object, ...], route: Route) -> Route:
         if route.lasts:
@@ -184,7 +223,11 @@ class Operator:
             if out is None:  # A reference may pass an input through, but results are new.
                 value = laid_out(value.clone() if id(value) in inputs else value, result)
             values.append(value)
-        return [value if out is None else out.copy_(value) for out, value in zip(outs, values)]
+        return _written(values, outs)
+
+
+def _written(values: Sequence[Tensor], outs: Outs) -> list[Tensor]:
+    return [value if out is None else out.copy_(value) for out, value in zip(outs, values)]
 
 
 def _has_tangent(tensor: Tensor) -> bool:

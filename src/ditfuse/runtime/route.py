@@ -33,6 +33,8 @@ class Route:
         self.matches = guards.matcher(tensors)
         self.gpu = device.index if device.type == "cuda" else None
         self.differentiable = any(tensor.requires_grad for tensor in tensors)
+        self.derivative: Any = None
+        """How its calls take part in autograd, once one has needed to."""
         self.allocators = [guards.allocator(result, device) for result in self.results]
         self.inputs = len(tensors) - sum(out is not None for out in outs)
         self.writes_only_outs = all(out is not None for out in outs)

@@ -7,6 +7,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from ditfuse.runtime.tally import Tally
 
 _BACKENDS = ("auto", "triton", "torch")
@@ -28,10 +31,14 @@ class Step(NamedTuple):
     """Where the ops count. Each call of a patched model has one of its own."""
     watching: Tally | None = None
     """That of the nearest `counting()`, which such a call adds its counts to."""
+    totals: tuple[Tally, ...] = ()
+    """Where work counts that such a call leaves for later: its backward pass and recomputations."""
     fusing: bool | None = None
     """Whether recipes run. It is None outside of a patched model's call."""
     frozen: bool = False
     """It is known that no gradient can start, although they are enabled."""
+    trains: bool = False
+    """Its recipes run where gradients are needed too."""
     replayable: bool = False
     """It may become a CUDA graph, whose launches cost the host nothing."""
     operators: Hashable = None
@@ -56,6 +63,28 @@ def within(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def afterwards(step: Step) -> Step:
+    """What is kept of a step for its backward pass, which may run in another thread."""
+    return step._replace(operators=None, memo=None, backlog=None)
+
+
+def resumed(step: Step, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Does more work of a step that has ended."""
+    tally = Tally()
+    token = _current.set(step._replace(tally=tally) if step.totals else step)
+    try:
+        return work(*args, **kwargs)
+    finally:
+        _current.reset(token)
+        for total in step.totals:
+            total.add(tally)
+
+
+def may_need_gradients() -> bool:
+    """For a recipe, which then must not write to a buffer. Compiled ones run only without them."""
+    return torch.is_grad_enabled() and not is_dynamo_compiling() and not current_step().frozen
 
 
 @contextlib.contextmanager

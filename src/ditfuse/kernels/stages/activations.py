@@ -54,15 +54,25 @@ def _gelu_in_steps(x: tl.tensor, base: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sigmoid(z: tl.tensor) -> tl.tensor:
+    return divide(tl.full(z.shape, 1.0, tl.float32), 1.0 + libdevice.exp(z * -1.0))
+
+
+@triton.jit
+def _gelu_tanh(z: tl.tensor) -> tl.tensor:
+    return _tanh(0.7978845608028654 * fma(0.044715, z * z * z, z))
+
+
+@triton.jit
 def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tensor:
     """The result is for the caller to round."""
     z = x.to(tl.float32)
     if FUNCTION == "silu":
         return divide(z, 1.0 + libdevice.exp(z * -1.0))
     elif FUNCTION == "sigmoid":
-        return divide(tl.full(z.shape, 1.0, tl.float32), 1.0 + libdevice.exp(z * -1.0))
+        return _sigmoid(z)
     elif FUNCTION == "gelu_tanh":
-        return 0.5 * z * (1.0 + _tanh(0.7978845608028654 * fma(0.044715, z * z * z, z)))
+        return 0.5 * z * (1.0 + _gelu_tanh(z))
     elif FUNCTION == "gelu_in_steps":
         return _gelu_in_steps(x, x)
     elif FUNCTION == "gelu_in_wide_steps":
@@ -70,3 +80,25 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tens
     else:
         tl.static_assert(FUNCTION == "gelu_erf", "unknown activation")
         return z * 0.5 * (1.0 + _erf(z * 0.7071067811865476, ERF))
+
+
+@triton.jit
+def activation_gradient(
+    dy: tl.tensor, x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr
+) -> tl.tensor:
+    """The derivative of `activate`, for the caller to round."""
+    z, g = x.to(tl.float32), dy.to(tl.float32)
+    if FUNCTION == "silu":
+        s = _sigmoid(z)
+        return g * s * fma(z, 1.0 - s, 1.0)
+    elif FUNCTION == "sigmoid":
+        y = _sigmoid(z).to(x.dtype)
+        return dy * plus(y * -1.0, 1.0) * y
+    elif FUNCTION == "gelu_tanh":
+        t = _gelu_tanh(z)
+        slope = 0.7978845608028654 * fma(z * z, 0.13414499, 1.0)
+        return g * fma(1.0 + t, 0.5, slope * (0.5 * z * fma(t * -1.0, t, 1.0)))
+    else:
+        tl.static_assert(FUNCTION == "gelu_erf", "unknown activation")
+        density = libdevice.exp(z * -0.5 * z) * 0.3989423
+        return g * fma(1.0 + _erf(z * 0.7071067811865476, ERF), 0.5, z * density)

@@ -90,32 +90,37 @@ def _per_column(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fused_mean_square(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """As inside `F.rms_norm`."""
-    pieces = cut(x, SPAN)
-    total = tl.full((x.shape[0], pieces[0].shape[1] // 4), 0.0, tl.float32)
+def fused_total(a: tl.tensor, b: "tl.tensor | None", WIDTH: tl.constexpr) -> tl.tensor:
+    """The sum of a·b as in PyTorch's norms. b has a factor for each row, or is None for a."""
+    pieces = cut(a, SPAN)
+    total = tl.full((a.shape[0], pieces[0].shape[1] // 4), 0.0, tl.float32)
     for piece in tl.static_range((WIDTH + SPAN - 1) // SPAN):
         elements = _deal(_zero_padding(pieces[piece], WIDTH - piece * SPAN))
         for element in tl.static_range(4):
-            total = tl.fma(elements[element], elements[element], total)
-    return _per_column(fold(total, WARP), WIDTH)
+            total = fma(elements[element], elements[element] if b is None else b, total)
+    return fold(total, WARP)
 
 
 @triton.jit
-def sum_of_squares(
+def fused_mean_square(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """As inside `F.rms_norm`."""
+    return _per_column(fused_total(x, None, WIDTH), WIDTH)
+
+
+@triton.jit
+def plain_total(
     x: tl.tensor,
     WIDTH: tl.constexpr,
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """As inside `x.pow(2).mean(-1)`, whose tree depends on the shape."""
+    """As inside `x.sum(-1)` and `x.mean(-1)`, whose tree depends on the shape."""
     STEP: tl.constexpr = THREADS * VECTOR
     pieces = cut(x, STEP)
     total = tl.full(pieces[0].shape, 0.0, tl.float32)
     for piece in tl.static_range((WIDTH + STEP - 1) // STEP):
-        values = _zero_padding(pieces[piece], WIDTH - piece * STEP)
-        total = add(total, values * values)
+        total = add(total, _zero_padding(pieces[piece], WIDTH - piece * STEP))
     if VECTOR == 4:
         even, odd = unpair(total, 1)  # Unlike `_deal`, this suits a lane spread over threads.
         first, third = unpair(even, 1)

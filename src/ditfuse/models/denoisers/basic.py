@@ -36,7 +36,7 @@ def _attended(attn: Any, x: Tensor, text: Any, mask: Any, options: dict[str, Any
     """In a direct block x is known to be tokens, and the recipe's signature need not be asked."""
     fits = not options and (text is None or (type(text) is Tensor and text.ndim == 3))
     is_direct = fits and not is_dynamo_compiling() and type(attn).__call__ is attention.directly
-    if is_direct and (y := attention.fused(attn, x, text, mask)) is not _AS_STOCK:
+    if is_direct and (y := _undivided(attn, x, text, mask)) is not _AS_STOCK:
         return y
     return attn(x, encoder_hidden_states=text, attention_mask=mask, **options)
 
@@ -110,13 +110,18 @@ def attention(
     encoder_hidden_states: Tokens | None = None,
     attention_mask: Tensor | None = None,
 ) -> Tensor | Declined:
+    y = _undivided(attn, hidden_states, encoder_hidden_states, attention_mask)
+    # The division would make a dense copy of any gradient. That of a block's branch is one.
+    return y / 1.0 if isinstance(y, Tensor) and y.requires_grad else y
+
+
+def _undivided(attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None) -> Any:
     """Stock's attention without its last pass, which divides by 1."""
     if attn.spatial_norm or attn.group_norm or attn.norm_cross or attn.norm_q or attn.norm_k:
         return _AS_STOCK
     if attn.residual_connection or attn.rescale_output_factor != 1:
         return _AS_STOCK
-    x, mask, heads = hidden_states, attention_mask, attn.heads
-    context = x if encoder_hidden_states is None else encoder_hidden_states
+    context, heads = x if text is None else text, attn.heads
     batch, tokens, _ = context.shape
     if mask is not None:
         mask = attn.prepare_attention_mask(mask, tokens, batch)

@@ -85,6 +85,8 @@ def block(
 
 def _head_major(x: Tensor) -> Tensor:
     """The layout in which stock's attention gets its keys and values."""
+    if x.requires_grad:
+        return x.transpose(1, 2).repeat_interleave(1, 3).transpose(1, 2)
     return strided_copy(x, x.new_empty(x.transpose(1, 2).shape).transpose(1, 2))
 
 

@@ -10,6 +10,7 @@ from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
     PROJECTIONS,
     Tables,
+    apart,
     attend,
     flux_heads,
     project_out,
@@ -146,7 +147,7 @@ def joint_attention(
     text = encoder_hidden_states.shape[1]
     heads = flux_heads(stock, attn, hidden_states, encoder_hidden_states, image_rotary_emb)
     y = _attend(attn, *heads, attention_mask, kv_cache, kv_cache_mode, text, num_ref_tokens)
-    text_y, y = y.tensor_split((text,), 1)
+    text_y, y = apart(y, text)
     text_y = attn.to_add_out(text_y)
     return project_out(attn, y), text_y
 

@@ -28,6 +28,7 @@ from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import may_skip
+from ditfuse.runtime.step import may_need_gradients
 
 
 @Recipe(stock, "Flux3ModeTransformerBlock", reviewed="11dd142d")
@@ -45,7 +46,7 @@ def _side_by_side(module: nn.Module, text: list[Tensor], image: list[Tensor]) ->
     (batch, tokens, width), more, dtype = text[0].shape, image[0].shape[1], text[0].dtype
     shapes = [(batch, tokens, width)] * 3 + [(batch, more, width)] * 3
     usual = [(x.shape, x.dtype) for x in text + image] == [*zip(shapes, [dtype] * 6)]
-    if usual and (norm := fusable(module, text[0])):
+    if usual and not may_need_gradients() and (norm := fusable(module, text[0])):
         dtype = torch.promote_types(dtype, normalised_dtype(dtype, norm))
         both = text[0].new_empty(batch, tokens + more, width, dtype=dtype)
         for operands, out in zip((text, image), both.split_with_sizes((tokens, more), 1)):

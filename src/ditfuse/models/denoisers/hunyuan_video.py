@@ -38,8 +38,11 @@ from ditfuse.patching.family import Family
 from ditfuse.patching.forwards import MARK
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import may_skip
+from ditfuse.runtime.gradients import NEEDED
+from ditfuse.runtime.step import may_need_gradients
 
 _UNPAIRED = Declined("a hook on its norm may give the first frame's parameters another dtype")
+_IN_TWO_PARTS = Declined(f"{NEEDED}, and the first frame's are summed apart")
 
 
 def _replaces_tokens(block: Any) -> bool:
@@ -65,6 +68,8 @@ def _double_block(
     video, text, index = hidden_states, encoder_hidden_states, None
     if not _replaces_tokens(block):
         y, *parameters = block.norm1(video, emb=temb)
+    elif may_need_gradients():
+        return _IN_TWO_PARTS
     elif not may_skip(block.norm1, stock.HunyuanVideoTokenReplaceAdaLayerNormZero):
         return _UNPAIRED
     else:
@@ -106,6 +111,8 @@ def _single_block(
     if not _replaces_tokens(block):
         y, gate = block.norm(x, emb=temb)
         (gate,) = per_sample(gate)
+    elif may_need_gradients():
+        return _IN_TWO_PARTS
     elif not may_skip(block.norm, stock.HunyuanVideoTokenReplaceAdaLayerNormZeroSingle):
         return _UNPAIRED
     else:
@@ -121,11 +128,10 @@ def _replacing_norm(
     emb: PerSample,
     token_replace_emb: PerSample,
     first_frame_num_tokens: int,
-) -> tuple[Tensor, ...]:
-    x, count = (
-        hidden_states,
-        3 if "Single" in name_of(module) else 6,
-    )
+) -> tuple[Tensor, ...] | Declined:
+    if may_need_gradients():
+        return _IN_TWO_PARTS
+    x, count = hidden_states, 3 if "Single" in name_of(module) else 6
     usual, replaced = (
         module.linear(module.silu(e)).chunk(count, 1) for e in (emb, token_replace_emb)
     )
@@ -175,7 +181,7 @@ def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
     parts = (slice(split), rope), (slice(split, None), None)
     # At other head sizes, PyTorch's order for a norm can depend on how many tokens it is given.
     dtype = both._replace(rope=rope).result_dtype()
-    if q.shape[-1] != 128 or q.shape != k.shape or not dtype:
+    if q.shape[-1] != 128 or q.shape != k.shape or not dtype or may_need_gradients():
         q, k = (
             torch.cat([rotated(x[:, part], None, turn) for part, turn in parts], 1)
             for x in (normalised(q, q_norm), normalised(k, k_norm))
@@ -192,7 +198,8 @@ def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
 def tokens(module: Any, hidden_states: Floats) -> Tensor:
     """Stock's stream stays transposed through all double blocks, which would slow each kernel."""
     x = module.proj(hidden_states).flatten(2).transpose(1, 2)
-    return x.contiguous() if module.__dict__[MARK].dense_streams else x
+    # A gradient's layout follows the stream's, and decides the order of its sums.
+    return x.contiguous() if module.__dict__[MARK].dense_streams and not may_need_gradients() else x
 
 
 _GELU = ["torch.nn:GELU.forward"]

@@ -65,6 +65,8 @@ def final_layer(module: Any, hidden_states: Tokens, temb: Tokens) -> Tensor:
 
 def _for_each_head(x: Tensor, repeats: int) -> Tensor:
     """`x.repeat_interleave(repeats, 2)`."""
+    if x.requires_grad:
+        return x.repeat_interleave(repeats, 2)
     repeated = x.unsqueeze(3).expand(-1, -1, -1, repeats, -1)
     return strided_copy(repeated, x.new_empty(repeated.shape)).flatten(2, 3)
 

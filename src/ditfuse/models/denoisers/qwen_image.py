@@ -1,5 +1,6 @@
 """Qwen-Image, and its editing models, whose reference tokens take other parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ditfuse.models.parts.attention import (
     stream,
 )
 from ditfuse.models.parts.blocks import (
-    choice_index,
+    choosing,
     feed_forward,
     modulated,
     per_sample,
@@ -48,11 +49,12 @@ def block(
     image, text = hidden_states, encoder_hidden_states
     packed = block.img_mod(temb)
     (t_packed,) = per_sample(block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb))
+    own: Sequence[Tensor]
     if modulate_index is None:
-        index, (packed,) = None, per_sample(packed)
+        own, index = per_sample(packed)[0].chunk(6, -1), None
     else:
-        index = choice_index(modulate_index != 0, packed.shape[0] // 2, packed.shape[0])
-    shift, scale, *parameters = packed.chunk(6, -1)
+        own, index = choosing(modulate_index != 0, packed.shape[0] // 2, packed.chunk(6, -1))
+    shift, scale, *parameters = own
     t_shift, t_scale, *t_parameters = t_packed.chunk(6, -1)
 
     y, t_y = block.attn(

@@ -1,5 +1,6 @@
 """Qwen-Image 2.1. The prompt and the pictures to edit take the parameters of timestep 0."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ditfuse.models.parts.attention import (
     queries_and_keys,
     stream,
 )
-from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
+from ditfuse.models.parts.blocks import choosing, gated, modulated, per_sample, residual_modulated
 from ditfuse.models.parts.mlp import gated_silu
 from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QKV_NORM_ROPE, head_fields
@@ -25,16 +26,21 @@ from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import may_skip
 from ditfuse.runtime.memo import reused
+from ditfuse.runtime.step import may_need_gradients
 
 _SELECT = ["_select_modulation_rows"]
 
 
-def _rows(parameters: Tensor, is_target: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The parameters, and each token's row of them: its sample's, or else the last."""
+def _rows(
+    packed: Tensor, count: int, is_target: Tensor | None
+) -> tuple[Sequence[Tensor], Tensor | None]:
+    """So many parameters, and each token's row of them: its sample's, or else the last."""
     if is_target is None:
-        return per_sample(parameters)[0], None
-    own, last = reused(_numbers, (), parameters.shape[0], is_target.device)
-    return parameters, torch.where(is_target.view(1, -1), own, last)
+        return per_sample(packed)[0].chunk(count, -1), None
+    if packed.requires_grad:
+        return choosing(~is_target.view(1, -1), packed.shape[0] - 1, packed.chunk(count, -1))
+    own, last = reused(_numbers, (), packed.shape[0], is_target.device)
+    return packed.chunk(count, -1), torch.where(is_target.view(1, -1), own, last)
 
 
 def _numbers(count: int, device: torch.device) -> tuple[Tensor, ...]:
@@ -60,8 +66,8 @@ def block(
     segments: Any = None,
     key_valid: Tensor | None = None,
 ) -> Tensor:
-    x, (packed, index) = hidden_states, _rows(modulation, target_token_mask)
-    scale, gate, ff_scale, ff_gate = packed.chunk(4, -1)
+    x = hidden_states
+    (scale, gate, ff_scale, ff_gate), index = _rows(modulation, 4, target_token_mask)
     y = block.attn(
         hidden_states=modulated(block.img_norm1, x, scale, index=index),
         attention_mask=attention_mask,
@@ -84,7 +90,7 @@ def last_norm(
     target_token_mask: Tensor | None = None,
 ) -> Tensor:
     scale = module.linear(module.silu(conditioning_embedding).to(hidden_states.dtype))
-    scale, index = _rows(scale, target_token_mask)
+    (scale,), index = _rows(scale, 1, target_token_mask)
     return modulated(module.norm, hidden_states, scale, index=index)
 
 
@@ -103,7 +109,7 @@ def _after_cache(own: Stream, cached_k: Tensor, cached_v: Tensor) -> Heads:
     alike = all(
         (x.shape, x.dtype) == ((batch, known, *heads), k.dtype) for x in (cached_k, cached_v)
     )
-    if not (alike and k.shape == v.shape and own.result_dtype() == k.dtype):
+    if may_need_gradients() or not (alike and k.shape == v.shape and own.result_dtype() == k.dtype):
         q, k, v = queries_and_keys(own)
         return q, torch.cat([cached_k, k], 1), torch.cat([cached_v, v], 1)
     all_k, all_v = (k.new_empty(batch, known + tokens, *heads) for _ in range(2))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
     Stream,
+    apart,
     joint,
     project,
     project_added,
@@ -92,13 +93,15 @@ def attention(
     if text is None:
         heads = queries_and_keys(own)
     else:
-        heads = joint(own, split(project_added(attn, text), attn.norm_added_q, attn.norm_added_k))
+        added = split(project_added(attn, text), attn.norm_added_q, attn.norm_added_k)
+        heads = joint(own, added, head_major=True)
+        del added
     q, k, v = (x.transpose(1, 2) for x in heads)
     del own, heads
     y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
         return project_out(attn, y)
-    y, text_y = y.tensor_split((image.shape[1],), 1)
+    y, text_y = apart(y, image.shape[1])
     text_y = text_y if attn.context_pre_only else attn.to_add_out(text_y)
     return project_out(attn, y), text_y
 

@@ -15,7 +15,7 @@ from ditfuse.models.parts.attention import (
     stream,
 )
 from ditfuse.models.parts.blocks import (
-    choice_index,
+    choosing,
     gated,
     modulated,
     per_sample,
@@ -49,9 +49,11 @@ def block(
         else:
             noisy = block.adaLN_modulation(adaln_noisy)
             packed = torch.cat([noisy, block.adaLN_modulation(adaln_clean)])
-            index = choice_index(noise_mask != 1, noisy.shape[0], packed.shape[0])
         scale, gate, ff_scale, ff_gate = packed.chunk(4, -1)
         gate, ff_gate = gate.tanh(), ff_gate.tanh()
+        if noise_mask is not None:
+            both = scale, gate, ff_scale, ff_gate
+            (scale, gate, ff_scale, ff_gate), index = choosing(noise_mask != 1, len(noisy), both)
 
     y = modulated(block.attention_norm1, x, scale, index=index)
     y, norm = absorb(

@@ -14,6 +14,8 @@ from ditfuse.ops.quantise import FP8, QUANTISE
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.call import KERNEL_DTYPES
+from ditfuse.runtime.gradients import NEEDED
+from ditfuse.runtime.step import may_need_gradients
 
 
 class _Handlers:
@@ -79,6 +81,8 @@ def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declin
     options, data = weight.act_quant_kwargs, weight.qdata
     if options is None:  # Only the weight is quantised.
         return Declined("")
+    if may_need_gradients():
+        return Declined(NEEDED)
     if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES or not (x.dim() and x.numel()):
         return Declined("its input is empty, or not of a dtype that the recipe knows")
     kind, blocks = type(options.granularity), tuple(weight.block_size)

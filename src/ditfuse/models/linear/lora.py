@@ -8,15 +8,14 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
-from ditfuse.ops.low_rank import FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
+from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.launch import VECTOR_BYTES
-
-_ALIGNMENT = 256  # cuBLAS tells no larger one from that of a new tensor.
+from ditfuse.runtime.step import may_need_gradients
 
 Product = tuple[Tensor, Tensor, int, float]
 """An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
@@ -48,7 +47,7 @@ def _is_cast_back(x: Tensor, dropout: nn.Module, down: nn.Module) -> bool:
         and may_skip(dropout, nn.Identity)
         and may_skip(down, nn.Linear)
         and x.is_contiguous()
-        and not x.data_ptr() % _ALIGNMENT
+        and not x.data_ptr() % ALIGNMENT
     )
 
 
@@ -84,6 +83,7 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     ours = may_skip(base, nn.Linear) or (
         type(base).__name__ == "GGUFLinear" and not is_altered(base)
     )
+    trains = may_need_gradients()
     waiting: list[Product] = []
     room, is_tiny = MOST_RANKS, y.numel() < FEWEST_ROWS * y.shape[-1]
     for name in adapters:
@@ -99,6 +99,9 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
             continue
         if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:
             rank = down.shape[-1]
+            if trains:  # Side by side, their gradients would be slices, which changes later bits.
+                (y,) = LOW_RANK((y, down, weight, (rank,), (scaling,)), (None,))
+                continue
             room -= (size := padded(rank))
             if room < 0 and waiting:
                 y, ours, room = _with_products(y, waiting, ours), True, MOST_RANKS - size

@@ -15,6 +15,7 @@ from ditfuse.ops.norm import Norm, normalised_dtype
 from ditfuse.ops.rope import Rope
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.memo import reused
+from ditfuse.runtime.step import may_need_gradients
 
 PROJECTIONS = ["_get_qkv_projections", "_get_projections"]
 """What `project` and `project_added` restate in the files of FLUX's generations."""
@@ -101,7 +102,7 @@ def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = Tru
     x = normalised(x, norm)
     if rope.cos.ndim > 2 and x.shape[0] == 1:
         x = x.expand(rope.cos.shape[0], -1, -1, -1)
-    wide = x.float() if in_fp32 else x
+    wide = x.float() if in_fp32 and x.dtype == torch.float64 else x  # Others are promoted.
     # Stock's result keeps x's order of axes, by which attention chooses its kernel.
     return apply_rope(wide, rope, out=torch.empty_like(wide)).to(x.dtype)
 
@@ -133,20 +134,32 @@ def _split_rope(cos: Tensor, sin: Tensor, first: int) -> tuple[Rope, Rope]:
     return Rope(cos[:first], sin[:first]), Rope(cos[first:], sin[first:])
 
 
-def joint(first: Stream, second: Stream, tables: Tables = None) -> Heads:
+def _concatenated(first: Stream, second: Stream, head_major: bool) -> list[Tensor]:
+    """Attention lays its gradients out as its inputs are, so these have stock's order of axes."""
+    pairs = zip(queries_and_keys(first), queries_and_keys(second))
+    if head_major:
+        return [torch.cat([x.transpose(1, 2) for x in pair], 2).transpose(1, 2) for pair in pairs]
+    return [torch.cat(pair, 1) for pair in pairs]
+
+
+def joint(first: Stream, second: Stream, tables: Tables = None, head_major: bool = False) -> Heads:
     """Two streams' tokens in turn, each written straight to its place. `tables` turn them all."""
     dtype = first.result_dtype()
     if not (dtype and dtype == second.result_dtype() and _alike(first, second)):
-        q, k, v = (torch.cat(pair, 1) for pair in zip(*map(queries_and_keys, (first, second))))
+        q, k, v = _concatenated(first, second, head_major)
         rope = None if tables is None else Rope(tables[0], tables[1])
         return rotated(q, None, rope), rotated(k, None, rope), v
 
     (batch, tokens, heads, size), more = first.q.shape, second.q.shape[1]
     shape, lengths = (batch, tokens + more, heads, size), (tokens, more)
+    ropes = (first.rope, second.rope) if tables is None else reused(_split_rope, tables, tokens)
+    if may_need_gradients():
+        first, second = first._replace(rope=ropes[0]), second._replace(rope=ropes[1])
+        q, k, v = _concatenated(first, second, head_major)
+        return q, k, v
     q, v = first.q.new_empty(shape, dtype=dtype), first.v.new_empty(shape)
     k = q.new_empty(shape)
     outs = zip(*[buffer.split_with_sizes(lengths, 1) for buffer in (q, k, v)])
-    ropes = (first.rope, second.rope) if tables is None else reused(_split_rope, tables, tokens)
     for part, rope, out in zip((first, second), ropes, outs):
         QKV_NORM_ROPE(head_fields(*part[:5], rope, dtype), out)
     return q, k, v
@@ -196,9 +209,14 @@ def project_out(attn: Any, x: Tensor) -> Tensor:
     return rest[0](first(x)) if rest else first(x)
 
 
+def apart(y: Tensor, first: int) -> Sequence[Tensor]:
+    """So many tokens, and the rest. Their gradients are concatenated, and not padded and added."""
+    return y.split_with_sizes((first, y.shape[1] - first), 1)
+
+
 def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
     """Both streams' output linears, on copies as in stock: a strided input changes their bits."""
-    text_y, y = y.tensor_split((text,), 1)
+    text_y, y = apart(y, text)
     return project_out(attn, y.contiguous()), attn.to_add_out(text_y.contiguous())
 
 

@@ -4,7 +4,8 @@ Hooks and mixed weights can give a branch another batch size or dtype than the s
 helpers broadcast and promote as PyTorch does.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ditfuse.models.parts.norms import fusable
 from ditfuse.ops.norm import Norm, normalised_dtype
 from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, row_fields
 from ditfuse.runtime.call import KERNEL_DTYPES
+from ditfuse.runtime.gradients import needed
 
 Operands = dict[str, Any]
 """Keywords of `row_fields`: `gate`, `scale`, `shift`, their tables, `index` and so on."""
@@ -138,7 +140,7 @@ def joined(first: Tensor, second: Tensor) -> Tensor:
     batch, tokens, width = first.shape[0], first.shape[1] + second.shape[1], first.shape[2]
     strides = (tokens * width, width, 1)
     if (
-        not torch.compiler.is_dynamo_compiling()
+        not (torch.compiler.is_dynamo_compiling() or first.requires_grad or second.requires_grad)
         and type(first) is type(second) is Tensor
         and first.stride() == second.stride() == strides
         and (first.dtype, batch) == (second.dtype, second.shape[0])
@@ -158,15 +160,35 @@ def choice_index(second: Tensor, first_rows: int, all_rows: int) -> Tensor:
     return torch.where(second, rows[first_rows:], rows[:first_rows])
 
 
+def choosing(
+    second: Tensor, first_rows: int, parameters: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Tensor | None]:
+    """The parameters and their `choice_index`, or else what stock's `where` gives each token.
+
+    That is for when they need gradients, which `where` sums in another order than an index does.
+    """
+    if not (parameters[0].requires_grad and torch.is_grad_enabled()):
+        return parameters, choice_index(second, first_rows, parameters[0].shape[0])
+    chosen = second[..., None]
+    return [
+        torch.where(chosen, p[first_rows:, None], p[:first_rows, None]) for p in parameters
+    ], None
+
+
 class Tabled:
     """Named parameters `[B, S or 1, n, D]`, to which a kernel adds a block's own `[n, D]` table."""
 
     def __init__(self, values: Tensor, table: Tensor, names: Sequence[str]) -> None:
-        self._parameters = dict(zip(names, zip(values.unbind(2), table.unbind(0))))
+        pairs: Iterable[tuple[Tensor, Tensor | None]]
+        if torch.is_grad_enabled() and needed(values, table):  # Their gradients are summed whole.
+            pairs = zip((table + values).unbind(2), repeat(None))
+        else:
+            pairs = zip(values.unbind(2), table.unbind(0))
+        self._parameters = dict(zip(names, pairs))
 
     def __call__(self, **names: str) -> Operands:
         """`gate="mlp_gate"` gives that parameter as the operands `gate` and `gate_table`."""
-        operands = {}
+        operands: Operands = {}
         for role, name in names.items():
             operands[role], operands[role + "_table"] = self._parameters[name]
         return operands

@@ -14,6 +14,7 @@ from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
+from ditfuse.runtime.gradients import needed
 
 
 def _dropout(module: Any, input: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def is_usual(x: Tensor) -> bool:
 def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
     """`gelu(module(x))`."""
     x = module(x)
-    if not (kernel_pays(x) and is_usual(x)):
+    if x.requires_grad or not (kernel_pays(x) and is_usual(x)):  # It could not work in place.
         return F.gelu(x, approximate=approximate)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
     ours = may_skip(module, nn.Linear) and not torch.compiler.is_dynamo_compiling()
@@ -51,7 +52,7 @@ def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
 def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor]) -> Tensor:
     """`cat([y, activate(hidden)], -1)`. The activation writes its `width` columns in place."""
     (batch, tokens, own), shape = y.shape, hidden.shape
-    if y.dtype != hidden.dtype or batch != shape[0] or tokens != shape[1]:
+    if y.dtype != hidden.dtype or batch != shape[0] or tokens != shape[1] or needed(y, hidden):
         return torch.cat([y, activate(hidden)], -1)
     both = y.new_empty((batch, tokens, own + width))
     for_attention, for_mlp = both.split_with_sizes((own, width), -1)

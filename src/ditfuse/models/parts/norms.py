@@ -15,7 +15,8 @@ from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, note_called
 from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
-from ditfuse.runtime.step import current_step
+from ditfuse.runtime.gradients import needed
+from ditfuse.runtime.step import current_step, may_need_gradients
 
 SMALL = 2**21
 """Below so many elements, a pass takes a GPU a few µs, and one of our launches the host 20 more."""
@@ -73,6 +74,9 @@ def _suits_kernels(norm: Norm, x: Tensor) -> bool:
 def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
     """For `F.rms_norm(x.float(), weight)`, whose result is then rounded in that way."""
     found = _as_pytorch_takes_it(norm, x, torch.float32) if _suits_kernels(norm, x) else None
+    weight, is_widened = norm.weight, norm.rounding == "fp32" != rounding
+    if is_widened and may_need_gradients() and needed(weight) and weight.itemsize < 4:  # type: ignore[union-attr]
+        return None  # The reference would sum that gradient with PyTorch's kernel for 16 bits.
     norm.rounding = rounding
     return found
 

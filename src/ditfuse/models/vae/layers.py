@@ -23,6 +23,8 @@ from ditfuse.ops.channel.fields import PAD_MODES
 from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, Recipe, note, note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
+from ditfuse.runtime.gradients import NEEDED
+from ditfuse.runtime.step import may_need_gradients
 
 Restatement = Callable[..., Declined | None]
 
@@ -78,6 +80,8 @@ def layer(
             # A tracer or a dispatch mode would take the experiments on layouts for the model's.
             if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
                 return Declined("it is being traced")
+            if may_need_gradients():
+                return Declined(NEEDED)
             if if_small and args[0].numel() < LARGE:
                 return if_small(module, *args, **kwargs)
             x = Map(args[0])

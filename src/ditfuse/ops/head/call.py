@@ -5,13 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ditfuse.ops.head.fields import HeadFields, norm_rows
+from ditfuse.ops import checks
+from ditfuse.ops.head import backward
+from ditfuse.ops.head.fields import HeadFields, norm_rows, norm_width
 from ditfuse.ops.head.plan import plan_heads
 from ditfuse.ops.layout.copies import STRIDED_COPY, CopyCall
 from ditfuse.ops.norm import NO_NORM, Norm, to_fields
+from ditfuse.ops.reduction import without_derivative
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.call import NORM, row_fields
-from ditfuse.runtime.call import Outs, Plan
+from ditfuse.runtime.call import Outs, Plan, Result
+from ditfuse.runtime.gradients import NEEDED, Derivative, InParts, needed
+from ditfuse.runtime.launch import power_of_two
 from ditfuse.runtime.operator import Fields, Operator
 
 
@@ -23,6 +28,22 @@ class HeadCall(HeadFields):
         if isinstance(plan, str) or not (self.q_kind or self.k_kind):
             return plan
         return plan._replace(in_parts=_norms_first)
+
+    def derivative(self, results: Sequence[Result]) -> Derivative | InParts | str:
+        if (
+            self.v is not None
+            or needed(self.cos, self.sin)
+            or not all(x.numel() for x, _ in self.streams())
+        ):
+            return NEEDED
+        if reason := checks.dtype_reason(self):
+            return reason
+        for x, norm in self.streams():
+            width, size = norm_width(x, norm), x.shape[-1]
+            # The padding of each head would break the order of a norm that spans them.
+            if without_derivative(norm, x, width) or width > size != power_of_two(size):
+                return InParts(_norms_first)
+        return backward.derivative(self)
 
 
 def head_fields(

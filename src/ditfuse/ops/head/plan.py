@@ -65,20 +65,16 @@ def plan_heads(call: HeadFields, outs: Sequence[Tensor]) -> Plan | str:
     if across_heads and size != tile.channels:  # The padding of each head would break the order.
         return Plan(None)
 
-    stage = cos = sin = None
-    if rope:
-        cos, sin, width = table_axes(rope.cos), table_axes(rope.sin), rotary_width(rope, q)
-        stage = RopeStage(rope.pairing, rope.rounding, width, cos.shape[-1] < width, cos.shape[2])
+    stage, cos, sin = rope_stage(call)
     parameters = call.q_weight, call.q_bias, call.k_weight, call.k_bias
     operands = [
-        *map(_by_head, (q, call.k, cos, sin)),
-        *(_norm_parameter(parameter, size) for parameter in parameters),
-        *map(_by_head, (call.v, *[*outs, None, None][:3])),
+        *map(by_head, (q, call.k, cos, sin)),
+        *(norm_parameter(parameter, size) for parameter in parameters),
+        *map(by_head, (call.v, *[*outs, None, None][:3])),
     ]
-    rows = math.prod(q.shape[:-2])
+    programs, grid = head_grid(q, heads, tile)
     arguments = (
-        Integer(rows, index_bits(rows)),
-        divisor(q.shape[-3], index_bits(rows)),
+        *grid,
         *(norm.numbers for norm in norms),
         *(norm.stage for norm in norms),
         stage,
@@ -86,9 +82,27 @@ def plan_heads(call: HeadFields, outs: Sequence[Tensor]) -> Plan | str:
         size,
         *tile[:4],
     )
-    programs = ceil_div(rows, tile.tokens) * ceil_div(heads, tile.heads)
     launch = Launch(head_kernel, programs, tile.warps, operands, arguments)
     return Plan(launch, norms[0].doubts + norms[1].doubts)
+
+
+def rope_stage(call: HeadFields) -> tuple[RopeStage | None, Tensor | None, Tensor | None]:
+    """The stage, and its tables with all their axes."""
+    if not (rope := call.rope):
+        return None, None, None
+    cos, sin, width = table_axes(rope.cos), table_axes(rope.sin), rotary_width(rope, call.q)
+    return (
+        RopeStage(rope.pairing, rope.rounding, width, cos.shape[-1] < width, cos.shape[2]),
+        cos,
+        sin,
+    )
+
+
+def head_grid(x: Tensor, heads: int, tile: HeadTile) -> tuple[int, tuple[object, ...]]:
+    """The number of programs, and what each needs to find its place."""
+    rows = math.prod(x.shape[:-2])
+    grid = Integer(rows, index_bits(rows)), divisor(x.shape[-3], index_bits(rows))
+    return ceil_div(rows, tile.tokens) * ceil_div(heads, tile.heads), grid
 
 
 def head_tile(heads: int, size: int, itemsize: int, across_heads: bool, crowded: bool) -> HeadTile:
@@ -103,11 +117,11 @@ def head_tile(heads: int, size: int, itemsize: int, across_heads: bool, crowded:
     return HeadTile(elements // (block * channels), block, channels, vector, warps)
 
 
-def _by_head(tensor: Tensor | None) -> Operand | None:
+def by_head(tensor: Tensor | None) -> Operand | None:
     return None if tensor is None else operand(tensor, broadcast_strides(tensor, 4))
 
 
-def _norm_parameter(parameter: Tensor | None, size: int) -> Operand | None:
+def norm_parameter(parameter: Tensor | None, size: int) -> Operand | None:
     if parameter is None:
         return None
     return operand(parameter, broadcast_strides(parameter.unflatten(0, (-1, size)), 4), shared=True)

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ditfuse.ops import checks
 from ditfuse.ops.norm import NO_NORM, Norm, normalise, to_fields
-from ditfuse.ops.row.fields import PARAMETERS, RowFields
+from ditfuse.ops.reduction import without_derivative
+from ditfuse.ops.row import backward
+from ditfuse.ops.row.fields import FP16_MAX, PARAMETERS, RowFields
 from ditfuse.ops.row.plan import plan_rows
-from ditfuse.runtime.call import Outs, Plan
+from ditfuse.runtime.call import Outs, Plan, Result
+from ditfuse.runtime.gradients import Derivative, InParts, needed
 from ditfuse.runtime.operator import Fields, Operator
 
 Parameter = Tensor | float | None
@@ -27,6 +30,25 @@ class RowCall(RowFields):
         if isinstance(plan, str) or not (self.kind or self.update_kind):
             return plan
         return plan._replace(in_parts=_around_norms)
+
+    def derivative(self, results: Sequence[Result]) -> Derivative | InParts | str:
+        x, update, shape = self.x, self.update, results[0].shape
+        if reason := checks.dtype_reason(own for own in self if own is not self.picks):
+            return reason
+        streams = (x, update, self.parallel, *results)
+        if any(own is not None and own.shape != shape for own in streams) or not x.numel():
+            return InParts(_as_autograd, "its input is broadcast or empty")
+        tables = [getattr(self, name + "_table") for name in PARAMETERS]
+        is_composed = self.picks is not None or any(table is not None for table in tables)
+        if self.parallel is not None or (is_composed and needed(*self[2:8])):
+            return InParts(_operands_first)
+        reason = without_derivative(self.norm, x, shape[-1])
+        if reason := reason or without_derivative(self.update_norm, update, shape[-1]):  # type: ignore[arg-type]
+            return InParts(_around_norms, reason)
+        if self.clip and results[0].dtype == torch.float16:
+            reason = "its gradient is clipped too, so PyTorch clips it"
+            return InParts(_around_norms if self.modulated else _clipping_last, reason)
+        return backward.derivative(self, results)
 
 
 def row_fields(
@@ -135,6 +157,27 @@ def _around_norms(call: RowCall, outs: Outs) -> list[Tensor]:
         as_eager=call.as_eager,
     )
     return results + MODULATE(modulation, outs[-1:])
+
+
+def _as_autograd(call: RowCall, outs: Outs) -> list[Tensor]:
+    return [y if call.as_eager else y.contiguous() for y in call.reference()]
+
+
+def _operands_first(call: RowCall, outs: Outs) -> list[Tensor]:
+    """PyTorch picks and adds what the operands are made of, and so sums their gradients."""
+    plain: Any = {"picks": None, "parallel": None}
+    for name in PARAMETERS:
+        if call.form(name):
+            plain |= {name: call.for_each_row(name), name + "_table": None}
+    if call.update is not None and call.parallel is not None:
+        plain["update"] = call.update + call.parallel
+    if call.update is None:
+        return MODULATE(call._replace(**plain), outs)
+    return (RESIDUAL_MODULATE if call.modulated else GATED_RESIDUAL)(call._replace(**plain), outs)
+
+
+def _clipping_last(call: RowCall, outs: Outs) -> list[Tensor]:
+    return [GATED_RESIDUAL(call._replace(clip=False), outs)[0].clip(-FP16_MAX, FP16_MAX)]
 
 
 NORM = Operator("norm", RowCall)

@@ -12,7 +12,7 @@ from ditfuse.runtime.call import INDEX_DTYPES, KERNEL_DTYPES, Result, with_tenso
 
 PARAMETERS = ("gate", "scale", "shift")
 _BROADCASTING = ("x", "update", *PARAMETERS, *(f"{name}_table" for name in PARAMETERS))
-_FP16_MAX = 65504
+FP16_MAX = 65504
 
 
 class RowFields(NamedTuple):
@@ -168,20 +168,20 @@ class RowFields(NamedTuple):
         y, dtype, results = self.x, self.result_dtype(), []
         if self.update is not None:
             if self.addcmul and self.gate is not None:
-                y = _addcmul(y, self.branch(), self._parameter("gate"))
+                y = _addcmul(y, self.branch(), self.parameter("gate"))
             else:
-                y = y + self._apply(self.branch(), torch.mul, "gate")
+                y = y + self.combined(self.branch(), torch.mul, "gate")
             y = y.to(dtype) if dtype else y
             y = y if self.as_eager else y.contiguous()
             if self.clip and y.dtype == torch.float16:
-                y = y.clip(-_FP16_MAX, _FP16_MAX)
+                y = y.clip(-FP16_MAX, FP16_MAX)
             results.append(y)
         if self.modulated:
             y = normalise(y, norm) if (norm := self.norm) else y
             if self.addcmul and self.scale is not None and self.shift is not None:
-                y = _addcmul(self._parameter("shift"), y, self._parameter("scale"))
+                y = _addcmul(self.parameter("shift"), y, self.parameter("scale"))
             else:
-                y = self._apply(self._apply(y, torch.mul, "scale"), torch.add, "shift")
+                y = self.combined(self.combined(y, torch.mul, "scale"), torch.add, "shift")
             y = y.to(self.out_dtype or dtype or y.dtype)
             results.append(y.clone() if results and y is results[0] else y)
         return results
@@ -191,19 +191,31 @@ class RowFields(NamedTuple):
         y = self.update if self.parallel is None else self.update + self.parallel
         return normalise(y, norm) if (norm := self.update_norm) else y
 
-    def _parameter(self, name: str) -> Tensor:
+    def promoted(self, dtype: torch.dtype, name: str) -> torch.dtype:
+        """What a value of that dtype becomes when it meets the named operand."""
+        if self.form(name) in ("broadcast", "picked"):
+            for own in (getattr(self, name), getattr(self, name + "_table", None)):
+                dtype = dtype if own is None else torch.promote_types(dtype, own.dtype)
+        return dtype
+
+    def for_each_row(self, name: str) -> Tensor:
+        """A parameter after its index and its table."""
         parameter = getattr(self, name)
         if self.form(name) == "picked" and self.picks is not None:
             parameter = _pick(parameter, self.picks.long())
         if (table := getattr(self, name + "_table")) is not None:
             parameter = parameter + table
+        return parameter
+
+    def parameter(self, name: str) -> Tensor:
+        parameter = self.for_each_row(name)
         return 1 + parameter if name == "scale" and self.plus_one else parameter
 
-    def _apply(self, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
+    def combined(self, y: Tensor, combine: Callable[[Tensor, Tensor], Tensor], name: str) -> Tensor:
         form = self.form(name)
         if form is None:
             return y
-        parameter = self._parameter(name)
+        parameter = self.parameter(name)
         if form == "number":
             return combine(checks.at_least_float32(y), parameter).to(y.dtype)
         return combine(y, parameter.to(y.dtype) if form == "scalar" else parameter)

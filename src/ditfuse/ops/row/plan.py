@@ -48,13 +48,7 @@ def plan_rows(call: RowFields, outs: Sequence[Tensor]) -> Plan | str:
         reduction_tile(stages[0], itemsize, crowded) if stages else streaming_tile(width, itemsize)
     )
 
-    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    strides = {name: _strides(call, name, tensor, len(shape)) for name, tensor in present.items()}
-    rows = Rows(shape, list(strides.values()))
-    operands = [
-        None if tensor is None else _operand(call, name, tensor, rows.strides(strides[name]))
-        for name, tensor in tensors.items()
-    ]
+    rows, operands = row_operands(call, tensors, shape)
     arguments = (
         rows.extent(tile, fixed_width=bool(stages)),
         Integer(call.choices),
@@ -70,6 +64,19 @@ def plan_rows(call: RowFields, outs: Sequence[Tensor]) -> Plan | str:
     )
     launch = Launch(row_kernel, rows.programs(tile), tile.warps, operands, arguments)
     return Plan(launch, norm.doubts + update_norm.doubts)
+
+
+def row_operands(
+    call: RowFields, tensors: dict[str, Tensor | None], shape: Sequence[int]
+) -> tuple[Rows, list[Operand | None]]:
+    """Those of a kernel over the rows of that shape, from its tensors by their labels."""
+    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    strides = {name: _strides(call, name, tensor, len(shape)) for name, tensor in present.items()}
+    rows = Rows(shape, list(strides.values()))
+    return rows, [
+        None if tensor is None else _operand(call, name, tensor, rows.strides(strides[name]))
+        for name, tensor in tensors.items()
+    ]
 
 
 def _strides(call: RowFields, name: str, tensor: Tensor, rank: int) -> list[int]:

@@ -87,12 +87,12 @@ class Graphs:
                 if self._is_due(model, key):
                     return self._capture(model, gpu, step, call, tensors, key)
             except Unreplayable as error:
-                self._note(error)
+                self.refuse(str(error))
         return step(*call)
 
-    def _note(self, cause: Unreplayable) -> None:
+    def refuse(self, cause: str) -> None:
         log.debug("A step is not replayed: %s", cause)
-        self.reasons[str(cause)] += 1
+        self.reasons[cause] += 1
 
     def _key(self, model: nn.Module, gpu: Gpu, call: Any, tensors: list[Tensor]) -> Key:
         if self._blocker is not None:
@@ -207,7 +207,7 @@ class Graphs:
             known[key] = _proven(lambda: Recording(*parts), tensors, results, any(drew))
         except Unreplayable as error:
             known[key] = Refusal(str(error), _MOST_PATIENCE if type(error) is NotNow else math.inf)
-            self._note(error)
+            self.refuse(str(error))
         return results
 
 

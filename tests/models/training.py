@@ -1,0 +1,100 @@
+"""A training step of a stock model and of its patched twin, which must agree in every bit."""
+
+import contextlib
+import copy
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, inject_adapter_in_model
+from torch.utils._pytree import tree_map_only
+
+from ditfuse.patching.reporting import report
+from ditfuse.samples.linears import block_linears
+from tests.models.rig import on_kernels, tensors_of
+from tests.support.bits import assert_same_bits
+from tests.support.cuda_autocast import with_cudas_lists
+from tests.support.tensors import real_strides
+
+
+def with_lora(model, dtype=torch.float32, **options):
+    """As the trainers of diffusers set a model up."""
+    options = {"r": 4, "lora_alpha": 6, "target_modules": block_linears(model)} | options
+    inject_adapter_in_model(LoraConfig(init_lora_weights=False, **options), model)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad_("lora" in name).requires_grad:
+            parameter.data = parameter.data.to(dtype)
+
+
+class BackwardLayouts(torch.overrides.TorchFunctionMode):
+    """Records the layouts by which a GPU picks the kernels of a backward pass."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.names = {id(p): name for name, p in model.named_parameters() if "lora_B" not in name}
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        y, operands = function(*args, **kwargs or {}), [*args, *(kwargs or {}).values()]
+        if function is F.linear and y.requires_grad and (name := self.names.get(id(args[1]))):
+            y.register_hook(lambda dy: self._note(name, dy.reshape(-1, dy.shape[-1])))
+        elif function is F.scaled_dot_product_attention and y.requires_grad:
+            self._note("attention's inputs", *operands[:3])
+            y.register_hook(lambda dy: self._note("attention's gradient", dy))
+        return y
+
+    def _note(self, name, *tensors):
+        self.seen.append((name, [*map(real_strides, tensors)]))
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def training(widens_rms=True):
+    with on_kernels(), torch.enable_grad(), with_cudas_lists(widens_rms), deterministic():
+        yield
+
+
+def forward(model, inputs, autocast=None):
+    device = tensors_of(inputs)[0].device.type
+    with torch.autocast(device, autocast, autocast is not None):
+        return tensors_of(model(**inputs))
+
+
+def step(model, inputs, autocast=None):
+    """The results, every gradient by its name, and the layouts of the backward pass."""
+
+    def leaf(x):
+        return x.requires_grad_(x.is_floating_point() and x.dim() > 2)
+
+    inputs = tree_map_only(torch.Tensor, leaf, copy.deepcopy(inputs))
+    torch.manual_seed(2)
+    with BackwardLayouts(model) as layouts:
+        outputs = forward(model, inputs, autocast)
+    torch.autograd.backward(outputs, [torch.randn(y.shape).to(y) for y in outputs])
+    named = [*model.named_parameters(), *enumerate(tensors_of(inputs))]
+    return outputs, {name: x.grad for name, x in named if x.grad is not None}, layouts.seen
+
+
+def assert_same_step(rig, autocast=None):
+    """Inside `training`. Returns the twin's results."""
+    before = report(rig.twin).fused + report(rig.twin).fallback
+    (due, due_gradients, due_layouts), (got, gradients, layouts) = (
+        step(model, rig.inputs, autocast) for model in (rig.stock, rig.twin)
+    )
+    assert_same_bits(got, due)
+    assert gradients.keys() == due_gradients.keys()
+    for name, gradient in due_gradients.items():
+        print(name)
+        assert_same_bits(gradients[name], gradient)
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+    assert any(gradient.any() for gradient in gradients.values())
+    assert layouts == due_layouts
+    assert report(rig.twin).fused + report(rig.twin).fallback > before
+    return got
