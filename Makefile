@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/ditfuse demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not long" $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -n auto --dist worksteal -m gpu $(ARGS)

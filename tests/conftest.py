@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite(
     "tests.models.denoisers.contract",
     "tests.models.denoisers.never_worse",
+    "tests.models.denoisers.training",
+    "tests.models.training",
     "tests.models.vae.contract",
     "tests.models.text.contract",
     "tests.models.linear.contract",
@@ -133,6 +136,24 @@ def no_verdicts(monkeypatch):
     """For a test that puts a stand-in in a library's place."""
     _forget_verdicts(monkeypatch)
     _forget_routes(monkeypatch)
+
+
+@pytest.fixture
+def backward_launches(monkeypatch):
+    """How often each backward op has run as a kernel."""
+    from ditfuse.runtime.operator import Operator
+    from ditfuse.runtime.step import counting
+
+    launches, in_backward = Counter(), Operator.in_backward
+
+    def counted(operator, *arguments):
+        with counting() as tally:
+            results = in_backward(operator, *arguments)
+        launches.update([operator.name] * tally.fused)
+        return results
+
+    monkeypatch.setattr(Operator, "in_backward", counted)
+    return launches
 
 
 @pytest.fixture(autouse=True)

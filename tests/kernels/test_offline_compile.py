@@ -10,7 +10,8 @@ from tests.kernels import offline
 
 NARROW_READERS = ("group norm'", "Q4_K")  # They read a few bytes here and there.
 _LATER = [pytest.mark.each_triton, pytest.mark.slow]
-TARGETS = ["sm_80", "sm_89", pytest.param("sm_90", marks=pytest.mark.each_triton)]
+TARGETS = [pytest.param(name, marks=pytest.mark.long) for name in ("sm_80", "sm_89")]
+TARGETS += [pytest.param("sm_90", marks=pytest.mark.each_triton)]
 TARGETS += [pytest.param(name, marks=_LATER) for name in ("sm_100", "sm_120", "gfx942")]
 
 

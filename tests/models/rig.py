@@ -36,7 +36,7 @@ def on_kernels(gradients=False):
         # Otherwise PyTorch would compute most of a small model's first step, and its plain norms.
         stack.enter_context(mock.patch.object(backlog, "PATIENCE", 0))
         stack.enter_context(mock.patch.object(norms, "SMALL", 0))
-        if not gradients:  # The model of CUDA's arithmetic has none.
+        if not gradients:  # The model of CUDA's arithmetic cannot be traced or transformed.
             stack.enter_context(torch.no_grad()), stack.enter_context(as_on_gpu())
         yield
 

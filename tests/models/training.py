@@ -30,7 +30,7 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        self.names = {id(p): name for name, p in model.named_parameters() if "lora_B" not in name}
+        self.names = {id(p): name for name, p in model.named_parameters() if "lora" not in name}
         self.seen = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -98,3 +98,32 @@ def assert_same_step(rig, autocast=None):
     assert layouts == due_layouts
     assert report(rig.twin).fused + report(rig.twin).fallback > before
     return got
+
+
+def train(model, inputs, steps, autocast=None, micro_batches=1, scaler=None, module=None):
+    """The weights after so many steps of AdamW. A `module` that wraps the model is called."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.AdamW(trained, 1e-3)
+    scaler = scaler or torch.amp.GradScaler(enabled=False)
+    torch.manual_seed(3)
+    for _ in range(steps):
+        for _ in range(micro_batches):
+            outputs = forward(module or model, inputs, autocast)
+            loss = sum(F.mse_loss(y.float(), torch.randn(y.shape).to(y.device)) for y in outputs)
+            scaler.scale(loss).backward()
+        with torch._C.DisableTorchFunction():  # The optimiser needs no model of arithmetic.
+            scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad()
+    return trained
+
+
+def assert_same_weights(rig, steps, autocast=None, **options):
+    before = [parameter.clone() for parameter in rig.twin.parameters() if parameter.requires_grad]
+    due, got = (
+        train(model, rig.inputs, steps, autocast, **copy.deepcopy(options))
+        for model in (rig.stock, rig.twin)
+    )
+    assert_same_bits(got, due)
+    assert all(weight.isfinite().all() for weight in got)
+    assert not all(map(torch.equal, got, before))

@@ -100,7 +100,7 @@ def test_gradients_through_out_and_through_the_registered_op(op, device):
     assert_same_bits(gradients(op(x, w, torch.empty_like(first(op(x, w))))), expected)
     with Watch():
         traced = op(x, w)
-    torch.testing.assert_close(gradients(traced), expected)  # Sums over x's uses may reassociate.
+        assert_same_bits(gradients(traced), expected)
 
 
 def test_gradients_in_place(device):

@@ -13,7 +13,7 @@ from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.layout import tril
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
-from ditfuse.ops.row.modulate import gated_residual, modulate
+from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
 from ditfuse.ops.row.plain_norms import layer_norm
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_same_bits, on_reference
@@ -21,12 +21,18 @@ from tests.support.tensors import maker
 
 pytestmark = pytest.mark.usefixtures("auto_has_kernels")
 
+
+def gradient(function, x):
+    results = function(x := x.detach().requires_grad_())
+    return torch.autograd.grad(results, x, [y.detach() for y in results])
+
+
 # Each fault: the template, the file with the fault, the right text, the wrong text, and a call.
 FAULTS = {
     "a gate's product fused into the sum": (
         "row",
         "row",
-        "y = add(y, _apply(branch, factor, GATE, MULTIPLY=True))",
+        "y = add(y, applied(branch, factor, GATE, MULTIPLY=True))",
         "y = tl.fma(branch.to(tl.float32), factor, y.to(tl.float32))",
         lambda x, wide: gated_residual(x, x.flip(1), wide),
     ),
@@ -47,8 +53,8 @@ FAULTS = {
     "a tile wider than its norm": (
         "head",
         "stages.normalise",
-        "x = trimmed(x, NORM.columns)",
-        "pass",
+        "return trimmed(x, NORM.columns)",
+        "return x",
         lambda x, wide: qk_norm_rope(
             x.view(1, -1, 4, 128), x.view(1, -1, 4, 128)[:, :, :2], k_norm=Norm("layer", width=256)
         ),
@@ -56,7 +62,7 @@ FAULTS = {
     "another order in the whole kernel alone": (
         "row",
         "row",
-        "mean, scale = statistics(x.to(tl.float32), numbers, NORM)",
+        "mean, scale = statistics(x, numbers, NORM)",
         "pairs = tl.trans(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 0, 2, 1)\n"
         "    mean, scale = statistics(tl.reshape(pairs, x.shape).to(tl.float32), numbers, NORM)",
         lambda x, wide: modulate(x, None, norm=Norm("layer")),
@@ -71,9 +77,32 @@ FAULTS = {
     "an activation that is not rounded": (
         "activation",
         "activation",
-        "ERF).to(x.dtype)",
+        "ERF).to(out[0].dtype.element_ty)",
         "ERF)",
         lambda x, wide: swiglu(x),
+    ),
+    "a norm's gradient that is not rounded before the stream's is added": (
+        "row_backward",
+        "row_backward",
+        "gradient = gradient.to(dx_out[0].dtype.element_ty)",
+        "pass",
+        lambda x, wide: gradient(lambda x: residual_modulate(x, x, 0.5, 0.5, norm=Norm("rms")), x),
+    ),
+    "a rotation's two terms that are not rounded": (
+        "head_backward",
+        "head_backward",
+        'tl.float32 if ROPE.rounding == "addcmul" else DTYPE',
+        "tl.float32",
+        lambda x, wide: gradient(
+            lambda x: [apply_rope(x.unflatten(2, (4, 64)), Rope(*wide.view(4, 1, 64)[:2]))], x
+        ),
+    ),
+    "a contraction that is missing in SiLU's derivative": (
+        "activation",
+        "stages.activations",
+        "fma(z, 1.0 - s, 1.0)",
+        "(z * (1.0 - s) + 1.0)",
+        lambda x, wide: gradient(lambda x: [swiglu(x)], x.float()),
     ),
     "a diagonal that is one off": (
         "layout",
@@ -110,3 +139,16 @@ def test_it_is_caught_reported_and_replaced(device, tmp_path, monkeypatch, fault
     with as_on_gpu(), counting() as tally:
         assert_same_bits(call(), on_reference(call))
     assert any("the compiled kernel differs" in reason for reason in tally.reasons)
+
+
+def test_a_contraction_in_a_norms_derivative_is_caught_in_fp32(device, tmp_path, monkeypatch):
+    right, wrong = "fma(factor * NORM.width, dy,", "add(factor * NORM.width * dy,"
+    importlib.import_module("ditfuse.kernels.row_backward")
+    load(tmp_path, monkeypatch, "stages.normalise", right, wrong)
+    load(tmp_path, monkeypatch, "row_backward")
+    call = functools.partial(
+        gradient, lambda x: [layer_norm(x)], maker(device, torch.bfloat16)(9, 256)
+    )
+    with as_on_gpu(), counting() as tally:
+        assert_same_bits(call(), on_reference(call))
+    assert any("gradient of a layer norm of width 256 differs" in own for own in tally.reasons)

@@ -5,6 +5,7 @@ import functools
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from ditfuse.patching import autocast
 
 POLICIES = {}
 """While the model is on, each listed operator's dtype. None is the autocast's own."""
+_kept = {}
+"""The casts of weights, which last until the outermost autocast ends."""
 
 
 @functools.cache
@@ -33,8 +36,15 @@ def _only_the_cpus():
 
 def cast(dtype, operands):
     def one(x):
-        eligible = x.is_floating_point() and x.dtype != torch.float64
-        return x.to(dtype or torch.get_autocast_dtype("cpu")) if eligible else x
+        if not x.is_floating_point() or x.dtype == torch.float64:
+            return x
+        is_weight = x.dtype == torch.float32 and x.requires_grad and x.is_leaf and x._base is None
+        if dtype or not (is_weight and torch.is_autocast_cache_enabled()):
+            return x.to(dtype or torch.get_autocast_dtype("cpu"))
+        if x not in _kept:
+            with torch.enable_grad():
+                _kept[x] = x.to(torch.get_autocast_dtype("cpu"))
+        return _kept[x]
 
     return tree_map_only(torch.Tensor, one, operands)
 
@@ -56,17 +66,14 @@ def with_cudas_lists(widens_rms=True):
     POLICIES.update(dict.fromkeys(_listed("LOWER_PRECISION_FP")))
     POLICIES.update(dict.fromkeys(wide - (set() if widens_rms else {"rms_norm"}), torch.float32))
     autocast.widened.cache_clear()
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    forgetting = mock.patch.object(torch, "clear_autocast_cache", _kept.clear)
+    with forgetting, torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name in _only_the_cpus():
                 library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
             for name, dtype in POLICIES.items():
-                # The CPU's own kernels for products keep a weight's cast, as CUDA's do.
-                if dtype or not _dispatch_has_kernel_for_dispatch_key(
-                    f"aten::{name}", "AutocastCPU"
-                ):
-                    library.impl(name, functools.partial(_casting, name, dtype), "AutocastCPU")
+                library.impl(name, functools.partial(_casting, name, dtype), "AutocastCPU")
         try:
             yield
         finally:

@@ -107,17 +107,22 @@ class LowRankCall(NamedTuple):
         )
 
 
+def linear_gradients(
+    dy: Tensor, x: Tensor | None, weight: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The very products that autograd takes for `F.linear`. Each needs the other operand."""
+    rows = dy.reshape(-1, dy.shape[-1])
+    dx = None if weight is None else rows.mm(weight).view(*dy.shape[:-1], -1)
+    return dx, None if x is None else rows.t().mm(x.flatten(0, -2))
+
+
 def _backward(scaling: float, saved: Saved, dy: Tensor | None) -> dict[str, Tensor | None]:
-    """The very products that autograd takes for `F.linear`."""
-    terms: dict[str, Tensor | None] = {"x": dy}
-    if dy is not None and saved:
-        is_like_new = dy.is_contiguous() and is_plain(dy) and not dy.data_ptr() % ALIGNMENT
-        rows = (dy if scaling == 1 and is_like_new else dy * scaling).reshape(-1, dy.shape[-1])
-        if "up" in saved:
-            terms["down"] = rows.mm(saved["up"]).view(*dy.shape[:-1], -1)
-        if "down" in saved:
-            terms["up"] = rows.t().mm(saved["down"].flatten(0, -2))
-    return terms
+    if dy is None or not saved:
+        return {"x": dy}
+    is_like_new = dy.is_contiguous() and is_plain(dy) and not dy.data_ptr() % ALIGNMENT
+    scaled = dy if scaling == 1 and is_like_new else dy * scaling
+    down, up = linear_gradients(scaled, saved.get("down"), saved.get("up"))
+    return {"x": dy, "down": down, "up": up}
 
 
 def _launch(call: LowRankCall, out: Tensor) -> Launch:

@@ -68,3 +68,12 @@ def _widens_on(device: str, function: str) -> bool:
 def widens(function: str, device: torch.device) -> bool:
     """Whether autocast now runs that function in fp32."""
     return _is_any_autocast_enabled() and _widens_on(device.type, function)
+
+
+def cast_weight(weight: Tensor) -> Tensor:
+    """The weight as a linear or a convolution would get it.
+
+    Autocast keeps that copy for later uses, whose gradients add up in it. `einsum` hands it out.
+    """
+    dtype = product_dtype(weight)
+    return weight if dtype in (None, weight.dtype) else torch.einsum("...", weight)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
+from ditfuse.patching.recomputation import as_before
 from ditfuse.patching.skipping import FAMILIAR_CODE, REVIEWED, has_global_hooks
 
 RECORD = "_ditfuse_record"
@@ -164,11 +165,10 @@ def direct(block: nn.Module) -> Any:
         if not record or record.block() is not block:
             record = block.__dict__[RECORD] = Record(block)
         survey = record.renew(block)
-    if survey.direct is None or has_global_hooks() or survey.detours.any_is_set():
-        return block
-    return (
-        block if torch.is_grad_enabled() and survey.backward_hooks.any_is_set() else survey.direct
-    )
+    is_hooked = survey.direct is None or has_global_hooks() or survey.detours.any_is_set()
+    if torch.is_grad_enabled():
+        is_hooked = as_before(record, is_hooked or survey.backward_hooks.any_is_set())
+    return block if is_hooked or survey.direct is None else survey.direct
 
 
 def real(module: Any) -> nn.Module:

@@ -17,6 +17,7 @@ from torch.nn.modules.module import (
 
 from ditfuse.patching.fingerprint import UNREADABLE, fingerprint_of, place
 from ditfuse.patching.forwards import Method, is_class_forward, stock_of
+from ditfuse.patching.recomputation import as_before
 
 FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
 ALL_REVIEWED: list["Reviewed"] = []
@@ -185,5 +186,5 @@ def may_skip(module: nn.Module, stock_class: Any) -> bool:
     if (reviewed := REVIEWED.get(stock_class)) is None or module._compiled_call_impl:
         return False
     if stock_class.forward is reviewed.sole and "forward" not in module.__dict__:
-        return not has_torch_hooks(module)
-    return not is_altered(module)
+        return not as_before(module, has_torch_hooks(module))
+    return not as_before(module, is_altered(module))

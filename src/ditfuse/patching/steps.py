@@ -7,6 +7,7 @@ import contextlib
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -86,12 +87,20 @@ def run(
             return method(module, *args, **kwargs)
 
     tally, replayable = Tally(), graphs is not None or outer.replayable
+    hooked = WeakSet[object]() if gradients else None
     totals = (patch.tally, outer.watching) if outer.watching else (patch.tally,)
     frozen = torch.is_grad_enabled() and not (gradients or reason)
     options = {"exact": patch.exact, "operators": settings.operators(), "replayable": replayable}
     try:
         with within(
-            tally=tally, totals=totals, fusing=not reason, frozen=frozen, trains=trains, **options
+            tally=tally,
+            totals=totals,
+            fusing=not reason,
+            frozen=frozen,
+            trains=trains,
+            hooked=hooked,
+            has_ended=False,
+            **options,
         ):
             if reason:
                 note_fallback(f"{type(module).__name__}: {reason}")

@@ -91,6 +91,6 @@ def pulled_back(
 ) -> list[Tensor]:
     """Autograd's gradients for `function(*inputs)`, which is the reference of a backward call."""
     twice = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.inference_mode(False):  # That enables autograd even inside a registered op.
         own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
         return [*torch.autograd.grad(function(*own), own, gradients, create_graph=twice)]

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -39,6 +40,9 @@ class Step(NamedTuple):
     """It is known that no gradient can start, although they are enabled."""
     trains: bool = False
     """Its recipes run where gradients are needed too."""
+    hooked: WeakSet[object] | None = None
+    """What it could not skip, if gradients may be needed."""
+    has_ended: bool = False
     replayable: bool = False
     """It may become a CUDA graph, whose launches cost the host nothing."""
     operators: Hashable = None
@@ -67,7 +71,7 @@ def within(**changes: Any) -> Iterator[None]:
 
 def afterwards(step: Step) -> Step:
     """What is kept of a step for its backward pass, which may run in another thread."""
-    return step._replace(operators=None, memo=None, backlog=None)
+    return step._replace(operators=None, memo=None, backlog=None, has_ended=True)
 
 
 def resumed(step: Step, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

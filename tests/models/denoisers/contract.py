@@ -16,7 +16,6 @@ from diffusers.models import attention_dispatch
 from diffusers.models.cache_utils import CacheMixin
 from peft import LoraConfig, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ditfuse.cli.demo import on_random_weights
 from ditfuse.patching.patcher import patch, unpatch
@@ -25,6 +24,7 @@ from ditfuse.patching.search import members
 from ditfuse.runtime.choice import backend
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.models.denoisers.never_worse import NeverWorseContract
+from tests.models.denoisers.training import TrainingContract
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
@@ -45,7 +45,7 @@ def forbidding_syncs():
         torch.cuda.set_sync_debug_mode("default")
 
 
-class FamilyContract(NeverWorseContract):
+class FamilyContract(NeverWorseContract, TrainingContract):
     family = None
     sample = None
     fuses_whole_model = True  # Whether stock's `fuse_qkv_projections` works.
@@ -60,13 +60,6 @@ class FamilyContract(NeverWorseContract):
     @pytest.fixture
     def rig(self, device):
         return Rig(self.sample.small(), device)
-
-    @pytest.fixture
-    def deterministic(self):
-        """Otherwise a GPU adds the gradients of an indexed table in any order."""
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        yield
-        torch.use_deterministic_algorithms(False)
 
     @property
     def blocks(self):
@@ -144,6 +137,7 @@ class FamilyContract(NeverWorseContract):
             rig.assert_same(**other.inputs(rig.stock, rig.dtype, "cuda", batch))
         assert loaded_kernel.cache_info().misses == compiled
 
+    @pytest.mark.long
     @either_order
     def test_lora_load_scale_swap_unload(self, rig, order):
         if not hasattr(rig.stock, "add_adapter"):
@@ -289,28 +283,13 @@ class FamilyContract(NeverWorseContract):
         named = ["its processor is a Halving" in reason for reason in report(rig.twin).reasons]
         assert named == [True] * self.reports_a_processor
 
-    @either_order
-    @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
-    @pytest.mark.usefixtures("deterministic")
-    def test_a_training_step_with_checkpointing(self, rig, order):
-        rig.enable(lambda model: model.train().enable_gradient_checkpointing(), order)
-        for model in (rig.stock, rig.twin):
-            # Only this kernel's backward pass is deterministic.
-            with on_kernels(gradients=True), sdpa_kernel(SDPBackend.MATH):
-                sum(y.float().square().mean() for y in tensors_of(model(**rig.inputs))).backward()
-            torch.optim.SGD(model.parameters(), lr=0.01).step()
-        assert_same_bits(
-            *([p.grad for p in m.parameters() if p.grad is not None] for m in (rig.twin, rig.stock))
-        )
-        assert {r.partition(": ")[2] for r in report(rig.twin).reasons} == {"gradients are needed"}
-        rig.assert_same()
-
     @mixed_precisions
     def test_autocast(self, device, weights, products, widens_rms):
         rig = Rig(self.sample.small(), device, weights)
         with cudas_autocast(device, products, widens_rms):
             rig.assert_all_fused()
 
+    @pytest.mark.long
     @either_order
     def test_compiled_blocks_keep_eagers_bits(self, rig, order):
         torch.compiler.reset()

@@ -20,6 +20,7 @@ from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from tests.models.denoisers import mutations
 from tests.models.rig import Rig, attentions, on_kernels, tensors_of
+from tests.models.training import training
 from tests.support.bits import as_on_gpu, assert_same_bits
 from tests.support.tensors import real_strides
 
@@ -157,7 +158,6 @@ class NeverWorseContract:
         finally:
             gc.enable()
 
-    @pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
     def test_gradients_that_start_in_a_hook(self, rig):
         gradients = []
         for model in (rig.stock, patch(rig.twin)):
@@ -168,10 +168,10 @@ class NeverWorseContract:
                 for shape in ((to_q.in_features, 2), (2, to_q.out_features))
             )
             to_q.register_forward_hook(lambda _, x, y, down=down, up=up: y + x[0] @ down @ up)
-            with on_kernels(gradients=True), sdpa_kernel(SDPBackend.MATH):
+            with training():
                 loss = tensors_of(model(**rig.inputs))[0].float().square().mean()
-            gradients.append(torch.autograd.grad(loss, (down, up)))
-        assert gradients[0][0].any()
+                gradients.append(torch.autograd.grad(loss, (down, up)))
+        assert gradients[0][0].any() and report(rig.twin).fused
         assert_same_bits(gradients[1], gradients[0])
 
     def test_a_frozen_model_is_fused_although_gradients_are_enabled(self, rig):
@@ -202,6 +202,7 @@ class NeverWorseContract:
         assert_same_bits(transformed(twin), expected)
         assert {"torch.func" in reason for reason in report(rig.twin).reasons} == {True}
 
+    @pytest.mark.long
     @torch._dynamo.config.patch(recompile_limit=32)  # Some blocks know their own number.
     def test_blocks_compile_as_many_graphs_as_stocks(self, device):
         rig, graphs = Rig(self.sample.small().shallow(10), device), []

@@ -18,6 +18,7 @@ from tests.support.bits import assert_same_bits
 
 @pytest.mark.without_a_gpu("essential", "smoke")
 class TestSDXL(FamilyContract):
+    unfused_in_training = ("ResnetBlock2D", "Downsample2D", "Upsample2D")
     family, sample = basic.FAMILY, SAMPLES["sdxl"]
     cacheable = False
     left_by_fusing = ("Attention: its processor is a FusedAttnProcessor2_0",)

@@ -9,6 +9,7 @@ from tests.models.denoisers.contract import FamilyContract
 class TestKrea2(FamilyContract):
     family, sample = krea2.FAMILY, SAMPLES["krea2"]
     cacheable = False
+    unfused_in_training = ("row_backward",)  # The text's layers get a transposed gradient.
 
     def with_heads(self, sample, choose):
         heads, shared = choose([(1, 1), (2, 1), (4, 2)])

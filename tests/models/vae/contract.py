@@ -114,6 +114,7 @@ class Contract(BriefContract):
 
         self.pair(device, feature=convert).assert_same(layout=lambda x: x.mT.contiguous().mT)
 
+    @pytest.mark.long
     def test_tiled_and_sliced(self, device):
         def enable(vae):
             vae.enable_slicing()
@@ -141,6 +142,7 @@ class Contract(BriefContract):
         pair.assert_all_fused("decode"), resident.assert_same("decode")
         assert report(pair.twin).fused >= report(resident.twin).fused
 
+    @pytest.mark.long
     @pytest.mark.parametrize("part", [0, 1, 2])
     @pytest.mark.essential
     def test_hooks_see_stocks_tensors_and_change_the_same(self, device, part):

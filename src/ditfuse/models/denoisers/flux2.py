@@ -27,6 +27,7 @@ from ditfuse.models.parts.blocks import (
 )
 from ditfuse.models.parts.mlp import beside, is_usual
 from ditfuse.models.parts.positions import rotary_tables
+from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import swiglu
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.copies import name_of
@@ -201,7 +202,7 @@ def _has_plain_silu(module: Any) -> bool:
 def activation(module: Any, x: Floats) -> Tensor | Declined:
     if not _has_plain_silu(module):
         return Declined("its SiLU has a hook or was replaced")
-    return swiglu(x) if is_usual(x) else Declined("its input is transposed")
+    return made(swiglu, x) if is_usual(x) else Declined("its input is transposed")
 
 
 @Recipe(stock, "Flux2PosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="e2d43a93")

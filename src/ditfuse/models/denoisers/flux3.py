@@ -20,6 +20,7 @@ from ditfuse.models.parts.blocks import gated, modulated
 from ditfuse.models.parts.mlp import is_usual
 from ditfuse.models.parts.norms import fusable, upcasting
 from ditfuse.models.parts.positions import rotary_tables
+from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import swiglu
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
 from ditfuse.ops.norm import normalised_dtype
@@ -119,7 +120,7 @@ def attention(
 def activation(module: Any, x: Floats) -> Tensor | Declined:
     if not may_skip(module.gate_fn, nn.SiLU) or module.gate_fn.inplace:
         return Declined("its SiLU has a hook or was replaced")
-    return swiglu(x) if is_usual(x) else Declined("its input is transposed")
+    return made(swiglu, x) if is_usual(x) else Declined("its input is transposed")
 
 
 @Recipe(stock, "Flux3FeedForward", reviewed="36afa569")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
+from ditfuse.models.parts.remaking import Making, making_of, projected
 from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
@@ -21,23 +22,41 @@ Product = tuple[Tensor, Tensor, int, float]
 """An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
 
 
-def _plain_factor(up: nn.Module, down: Tensor, y: Tensor) -> Tensor | None:
-    """The weight of `up`, if a kernel may do `up(down)` from that alone."""
-    weight, shape, cast = up._parameters.get("weight"), y.shape, autocast.product_dtype(y)
+def _plain_weight(linear: nn.Module, x: Tensor) -> Tensor | None:
+    """The weight, cast as autocast would, if `linear(x)` is nothing but a product with it."""
+    weight = linear._parameters.get("weight")
     if (
         type(weight) is nn.Parameter
-        and up._parameters.get("bias", up) is None
-        and may_skip(up, nn.Linear)
-        and (cast if cast and weight.dtype in KERNEL_DTYPES else weight.dtype)
-        == down.dtype
-        == y.dtype
+        and linear._parameters.get("bias", linear) is None
+        and may_skip(linear, nn.Linear)
+        and weight.is_contiguous() & x.is_contiguous()
+    ):
+        return autocast.cast_weight(weight)
+    return None
+
+
+def _plain_factor(up: nn.Module, down: Tensor, y: Tensor) -> Tensor | None:
+    """The weight of `up`, if a kernel may do `up(down)` from that alone."""
+    weight, shape = _plain_weight(up, down), y.shape
+    if (
+        weight is not None
+        and weight.dtype == down.dtype == y.dtype
         and len(shape) > 1
         and (shape[:-1], shape[-1]) == (down.shape[:-1], weight.shape[0])
-        and weight.is_contiguous() & down.is_contiguous() & y.is_contiguous()
+        and y.is_contiguous()
         and not (weight.data_ptr() | down.data_ptr()) % VECTOR_BYTES  # cuBLAS chooses by that too.
     ):
-        return weight if weight.dtype == y.dtype else weight.to(y.dtype)
+        return weight
     return None
+
+
+def _projected_down(down: nn.Module, dropout: nn.Module, x: Tensor, making: Making) -> Tensor:
+    """`down(dropout(x))`, which keeps x for the backward pass only if it must."""
+    weight = _plain_weight(down, x) if may_skip(dropout, nn.Identity) and x.ndim > 1 else None
+    dtype = autocast.product_dtype(x) or x.dtype
+    if weight is not None and weight.requires_grad and weight.dtype == dtype:
+        return projected(x, weight, making)
+    return down(dropout(x))
 
 
 def _is_cast_back(x: Tensor, dropout: nn.Module, down: nn.Module) -> bool:
@@ -84,6 +103,7 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         type(base).__name__ == "GGUFLinear" and not is_altered(base)
     )
     trains = may_need_gradients()
+    making = making_of(x) if trains and len(adapters) == 1 else None
     waiting: list[Product] = []
     room, is_tiny = MOST_RANKS, y.numel() < FEWEST_ROWS * y.shape[-1]
     for name in adapters:
@@ -93,7 +113,9 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
             is_last = name == adapters[-1] and wanted == torch.float32
             if not (is_last and _is_cast_back(x, dropout, downs[name])):
                 x = layer._cast_input_dtype(x, wanted)
-        down = downs[name](dropout(x))
+        down = (
+            _projected_down(downs[name], dropout, x, making) if making else downs[name](dropout(x))
+        )
         if is_tiny:  # A kernel would not pay for its launch.
             y = y + up(down) * scaling
             continue

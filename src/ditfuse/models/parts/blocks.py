@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse.models.parts.norms import fusable
+from ditfuse.models.parts.remaking import remakable
 from ditfuse.ops.norm import Norm, normalised_dtype
-from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, row_fields
+from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, RowCall, row_fields
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.gradients import needed
 
@@ -34,6 +35,10 @@ def scaled(
     return MODULATE(row_fields(x, scale=scale, shift=shift, as_eager=True, **operands), (None,))[0]
 
 
+def _modulation(*fields: Any) -> Tensor:
+    return MODULATE(fields, (None,))[0]
+
+
 def modulated(
     module: nn.Module,
     x: Tensor,
@@ -49,7 +54,8 @@ def modulated(
         call = row_fields(
             x, norm=norm, scale=scale, shift=shift, dtype=dtype, as_eager=True, **operands
         )
-        return MODULATE(call, (None,))[0]
+        y = MODULATE(call, (None,))[0]
+        return remakable(y, _modulation, *call) if y.requires_grad else y
     return _modulated_apart(module, x, scale, shift, upcast, operands)
 
 
@@ -106,6 +112,8 @@ def residual_modulated(
             **operands,
         )
         x, y = RESIDUAL_MODULATE(call, (None, None))
+        if y.requires_grad:
+            remakable(y, _modulation, *RowCall(*call).after_residual(x))
         return x, y
     branch = {"update_norm": update_norm, "gate_table": gate_table, "index": operands.get("index")}
     x = gated(x, update, gate, dtype=dtype if rounded else None, **branch)

@@ -1,5 +1,6 @@
 """The activations between an MLP's linears."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts import projections  # noqa: F401  It reviews Linear.
 from ditfuse.models.parts.norms import kernel_pays
+from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import gelu, swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
@@ -36,7 +38,9 @@ def is_usual(x: Tensor) -> bool:
 def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
     """`gelu(module(x))`."""
     x = module(x)
-    if x.requires_grad or not (kernel_pays(x) and is_usual(x)):  # It could not work in place.
+    if x.requires_grad:  # A kernel could not work in place, and would be no faster.
+        return made(functools.partial(F.gelu, approximate=approximate), x)
+    if not (kernel_pays(x) and is_usual(x)):
         return F.gelu(x, approximate=approximate)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
     ours = may_skip(module, nn.Linear) and not torch.compiler.is_dynamo_compiling()
@@ -46,14 +50,20 @@ def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
     alike = is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
-    return swiglu(gate, up) if alike else F.silu(gate) * up
+    return made(swiglu, gate, up) if alike else F.silu(gate) * up
+
+
+def _in_turn(y: Tensor, hidden: Tensor, activate: Callable[..., Tensor]) -> Tensor:
+    return torch.cat([y, activate(hidden)], -1)
 
 
 def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor]) -> Tensor:
     """`cat([y, activate(hidden)], -1)`. The activation writes its `width` columns in place."""
     (batch, tokens, own), shape = y.shape, hidden.shape
-    if y.dtype != hidden.dtype or batch != shape[0] or tokens != shape[1] or needed(y, hidden):
-        return torch.cat([y, activate(hidden)], -1)
+    if needed(y, hidden) and torch.is_grad_enabled():
+        return made(_in_turn, y, hidden, activate)
+    if y.dtype != hidden.dtype or batch != shape[0] or tokens != shape[1]:
+        return _in_turn(y, hidden, activate)
     both = y.new_empty((batch, tokens, own + width))
     for_attention, for_mlp = both.split_with_sizes((own, width), -1)
     strided_copy(y, for_attention)
@@ -68,8 +78,5 @@ def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Te
         note_called(activation)
         hidden = activation(hidden)
         return torch.cat([attention(x), hidden], 2)
-
-    def activate(hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        return gelu(hidden, approximate=activation.approximate, out=out)
-
+    activate = functools.partial(gelu, approximate=activation.approximate)
     return beside(attention(x), hidden, hidden.shape[-1], activate)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ditfuse.models.parts.blocks import modulated, per_sample
 from ditfuse.models.parts.mlp import gated_silu, is_usual, projected_gelu
 from ditfuse.models.parts.norms import norm_alone
+from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import geglu
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
@@ -67,7 +68,7 @@ def geglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not hidden_states.is_cuda and hidden_states.device.type == "npu":
         return Declined("its activation is an NPU's own")
     up, gate = module.proj(hidden_states).chunk(2, -1)
-    return geglu(gate, up) if is_usual(gate) else up * module.gelu(gate)
+    return made(geglu, gate, up) if is_usual(gate) else up * module.gelu(gate)
 
 
 def chunked(block: Any, mlp: nn.Module) -> Callable[[Tensor], Tensor]:

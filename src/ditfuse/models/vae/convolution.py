@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ditfuse.models.vae.layouts import Layout
 from ditfuse.ops.channel import axes
+from ditfuse.patching.autocast import cast_weight
 from ditfuse.runtime import memory, settings
 from ditfuse.runtime.evidence import Noise, rounds_of_factors, same_bits
 from ditfuse.runtime.experiment import NO_MEMORY, Postponed, experiment
@@ -47,9 +48,9 @@ class Convolution(NamedTuple):
         function: Any = F.conv2d if self.weight.dim() == 4 else F.conv3d
         return function(x, *self)
 
-    def to(self, dtype: torch.dtype) -> "Convolution":
-        bias = None if self.bias is None else self.bias.to(dtype)
-        return self._replace(weight=self.weight.to(dtype), bias=bias)
+    def under_autocast(self) -> "Convolution":
+        bias = None if self.bias is None else cast_weight(self.bias)
+        return self._replace(weight=cast_weight(self.weight), bias=bias)
 
     def without_bias(self, x: Tensor) -> Tensor:
         return self._replace(bias=None)(x)

@@ -163,7 +163,7 @@ class Map:
     def convolve(self, convolution: Convolution) -> None:
         if dtype := autocast.product_dtype(self._sum.data):
             self.cast(dtype)
-            convolution = convolution.to(dtype)
+            convolution = convolution.under_autocast()
         verdict = self._verdict(convolution)
         if isinstance(verdict, Tensor):
             self.reset(verdict)

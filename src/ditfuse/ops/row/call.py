@@ -31,6 +31,12 @@ class RowCall(RowFields):
             return plan
         return plan._replace(in_parts=_around_norms)
 
+    def after_residual(self, total: Tensor) -> "RowCall":
+        """The call that modulates its first result."""
+        branch: Any = dict.fromkeys(("update", "parallel", "gate", "gate_table", "update_weight"))
+        picks = _index_for(self.picks, self.scale, self.shift)
+        return self._replace(x=total, picks=picks, update_bias=None, update_kind="", **branch)
+
     def derivative(self, results: Sequence[Result]) -> Derivative | InParts | str:
         x, update, shape = self.x, self.update, results[0].shape
         if reason := checks.dtype_reason(own for own in self if own is not self.picks):
