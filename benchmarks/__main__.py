@@ -18,6 +18,7 @@ from benchmarks.support.op_case import OpCase
 from benchmarks.support.part_case import PartCase
 from benchmarks.support.record import Record, machine
 from benchmarks.support.step_case import StepCase
+from benchmarks.support.training_case import TrainingCase
 
 ROOT = Path(__file__).parent
 
@@ -90,7 +91,11 @@ def measure(cases: list[tuple[Path, Any]], record: Record, brief: bool) -> None:
     # Profiles come last: once the profiler has run, every launch in the process is slower.
     for _, case in cases:
         found = record.cases.get(case.name)
-        if isinstance(case, (StepCase, PartCase)) and found and not (brief or "profiled" in found):
+        if (
+            isinstance(case, (StepCase, PartCase, TrainingCase))
+            and found
+            and not (brief or "profiled" in found)
+        ):
             with record.step(f"profile of {case.name}"):
                 for name, profile in case.profiles().items():
                     found["contenders"][name] |= profile

@@ -56,7 +56,7 @@ def main() -> None:
     fused.load_state_dict(eager.state_dict())
     x, condition = (torch.randn(2, n, 512, device=device, dtype=torch.bfloat16) for n in (64, 1))
     angles = torch.randn(64, 64, device=device)
-    with torch.no_grad():  # Gradients would send the ops to their PyTorch references.
+    with torch.no_grad():
         results = [block(x, condition, angles.cos(), angles.sin()) for block in (eager, fused)]
     print(f"on {device}, identical: {torch.equal(*results)}")
 

@@ -254,6 +254,35 @@ def _whole_table(cases: dict[str, Any]) -> str:
     return _table(["klein picture", "ms", "Allocated, GiB", "Reserved, GiB", "Host, GiB"], rows)
 
 
+def _training_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        stock, compiled, ours = (case["contenders"].get(key) for key in _STEP_CONTENDERS)
+        times = (
+            f"{stock['ms']:.1f}",
+            f"{compiled['ms']:.1f}" if compiled else "",
+            _timed(ours, "ms"),
+        )
+        memory = (
+            f"{stock['peak_bytes'] / 2**30:.2f}",
+            f"{ours['peak_bytes'] / stock['peak_bytes']:.2f}",
+        )
+        rows.append([name, *times, f"{stock['ms'] / ours['ms']:.2f} ×", *memory])
+    header = ["Step", "Stock", "compile", "ditfuse", "Speed-up", "Stock's GiB", "Memory ÷ stock's"]
+    return _table(header, rows)
+
+
+def _backward_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        ours, *others = (
+            _timed(case["contenders"].get(key), "device_us")
+            for key in ("ditfuse", "eager", "Liger")
+        )
+        rows.append([name, f"{case['copy_us']:.1f}", ours, f"{_share(case):.0%}", *others])
+    return _table(["Backward pass", "Copy", "ditfuse", "Share of copy", "Eager", "Liger"], rows)
+
+
 def tables(results: Results) -> dict[str, str]:
     """Markdown by section name."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
@@ -268,6 +297,7 @@ def tables(results: Results) -> dict[str, str]:
     simple = {"idle": _idle_table, "weights": _weights_table, "format": _formats_table}
     simple |= {"scale": _scale_table, "replay": _replay_table, "backend": _backend_table}
     simple |= {"budget": _budget_table, "whole": _whole_table}
+    simple |= {"training": _training_table, "backward": _backward_table}
     for kind, table in simple.items():
         if cases := _cases(results, kind):
             found[kind] = table(cases)

@@ -11,6 +11,7 @@ from ditfuse.cli import demo, picture
 from ditfuse.cli.main import main
 from ditfuse.models.denoisers import flux2
 from ditfuse.models.vae import kl
+from ditfuse.ops import low_rank
 from tests.support.pipeline import tiny_pipeline
 
 
@@ -37,6 +38,16 @@ def test_a_difference_is_said_and_fails(capsys, monkeypatch):
     monkeypatch.setattr(flux2, "gated", lambda x, *others, **options: x)
     assert main(["demo", "--steps", "1"]) == 1
     assert "final latents identical: NO" in capsys.readouterr().out
+
+
+@pytest.mark.cpu_only("on a GPU it takes the published size")
+def test_training_compares_the_weights_that_it_has_changed(capsys, monkeypatch):
+    assert main(["demo", "--train", "--steps", "2"]) == 0
+    assert "trained weights identical: yes" in capsys.readouterr().out
+    monkeypatch.setattr(low_rank, "_backward", lambda scaling, saved, dy: {"x": dy})
+    monkeypatch.setattr(low_rank.LOW_RANK, "routes", {})
+    assert main(["demo", "--train", "--steps", "1"]) == 1
+    assert "trained weights identical: NO" in capsys.readouterr().out
 
 
 def test_a_difference_in_the_picture_alone_fails_too(capsys, monkeypatch):
@@ -67,6 +78,8 @@ def test_a_saved_pipeline_gives_two_equal_pictures(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--train", "--model", "x"], "--train uses random weights"),
+        (["--train", "--size", "64"], "--train makes no picture"),
         (["--model", "./missing", "--prompt", "x"], "neither a folder nor a model id"),
         (["--model", "empty", "--prompt", "x"], "it has no model_index.json"),
         (["--model", "broken", "--prompt", "x"], "cannot use broken"),

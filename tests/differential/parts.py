@@ -14,6 +14,8 @@ from ditfuse.samples import linears
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
+from ditfuse.samples.training import deterministic, trained, with_trainable_lora
+from tests.models.rig import tensors_of
 from tests.support.tensors import laid_out
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -83,6 +85,34 @@ def weights(chance, device):
     return part._replace(title=f"{kind} in {part.title}", build=build)
 
 
+def training(chance, device):
+    part = denoiser(chance, device, heads=[2])
+    lora, checkpointed = chance.random() < 0.6, chance.random() < 0.5
+
+    def build():
+        torch.manual_seed(0)
+        model = part.build()
+        with_trainable_lora(model, r=4) if lora else model.train().requires_grad_()
+        if checkpointed and model._supports_gradient_checkpointing:
+            model.enable_gradient_checkpointing()
+        return model
+
+    def draw_call(model):
+        description, forward = part.draw_call(model)
+
+        def call(model):
+            with torch.inference_mode(False), deterministic():
+                results = tensors_of(forward(model))
+                seeds = [y.detach().sin() for y in results]
+                found = torch.autograd.grad(results, trained(model), seeds, allow_unused=True)
+            return results, found
+
+        return description, call
+
+    title = f"training {part.title}, LoRA: {lora}, checkpointed: {checkpointed}"
+    return Part(title, build, draw_call)
+
+
 def _widened(config, width):
     """Its narrowest layers get that many channels, in place of 8."""
     wide = {key: width for key in ("base_dim", "decoder_base_dim") if key in config}
@@ -135,4 +165,4 @@ def text_encoder(chance, device):
     return Part(f"{name}, {dtype}, {width} wide", lambda: sample.model(dtype, device), draw_call)
 
 
-KINDS = [vae, denoiser, vae, weights, vae, text_encoder]
+KINDS = [vae, denoiser, vae, weights, vae, text_encoder, training]

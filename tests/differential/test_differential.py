@@ -25,7 +25,7 @@ from tests.support.cuda_autocast import cudas_autocast
 from tests.support.switches import cudnn, matmul, switched
 from tests.support.tensors import real_strides
 
-CASES = int(os.environ.get("CASES", "18"))
+CASES = int(os.environ.get("CASES", "21"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REPEATS = (3, 2, 3)
 """How often each of a case's calls is made. The third time, it may be replayed."""

@@ -6,6 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -82,6 +83,17 @@ def test_the_benchmark_tables_come_from_the_stored_results(name):
 
 def test_the_table_of_denoisers_comes_from_the_code():
     assert "| `Flux2Transformer2DModel` |" in tables.page_text() == tables.PAGE.read_text()
+
+
+@pytest.mark.usefixtures("no_downloads")
+def test_the_training_example(capsys, monkeypatch):
+    monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
+    with ditfuse.backend("auto" if DEVICE == "cuda" else "torch"), ditfuse.counting() as counts:
+        runpy.run_path(str(ROOT / "examples/train_lora.py"))["main"]("some/model", "2")
+    assert re.search(r"step 1: loss \d", capsys.readouterr().out)
+    assert (
+        counts.fused if DEVICE == "cuda" else any("row_backward" in own for own in counts.reasons)
+    )
 
 
 def test_the_block_example(capsys):

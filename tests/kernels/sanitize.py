@@ -11,7 +11,7 @@ from ditfuse.ops.low_rank import LOW_RANK
 from ditfuse.ops.quantise import QUANTISE
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime.choice import backend
-from tests.support.every_op import EVERY_OP
+from tests.support.every_op import EVERY_OP, first
 
 
 def _ops_of_recipes():
@@ -44,6 +44,8 @@ if __name__ == "__main__":
             weight = x[0, 0].clone()
             for op in EVERY_OP.values():
                 op(x, weight)
+                y = first(op(x.clone().requires_grad_(), weight))
+                y.backward(y.detach())
             modulate(x, x[0].clone(), index=torch.full(shape[:2], shape[1] - 1).cuda())
         _ops_of_recipes()
     torch.cuda.synchronize()

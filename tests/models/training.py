@@ -5,24 +5,18 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, inject_adapter_in_model
 from torch.utils._pytree import tree_map_only
 
 from ditfuse.patching.reporting import report
-from ditfuse.samples.linears import block_linears
+from ditfuse.samples.training import deterministic, trained, with_trainable_lora
 from tests.models.rig import on_kernels, tensors_of
 from tests.support.bits import assert_same_bits
 from tests.support.cuda_autocast import with_cudas_lists
 from tests.support.tensors import real_strides
 
 
-def with_lora(model, dtype=torch.float32, **options):
-    """As the trainers of diffusers set a model up."""
-    options = {"r": 4, "lora_alpha": 6, "target_modules": block_linears(model)} | options
-    inject_adapter_in_model(LoraConfig(init_lora_weights=False, **options), model)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad_("lora" in name).requires_grad:
-            parameter.data = parameter.data.to(dtype)
+def with_lora(model, **options):
+    with_trainable_lora(model, **{"r": 4, "lora_alpha": 6} | options)
 
 
 class BackwardLayouts(torch.overrides.TorchFunctionMode):
@@ -44,15 +38,6 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
 
     def _note(self, name, *tensors):
         self.seen.append((name, [*map(real_strides, tensors)]))
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @contextlib.contextmanager
@@ -102,8 +87,7 @@ def assert_same_step(rig, autocast=None):
 
 def train(model, inputs, steps, autocast=None, micro_batches=1, scaler=None, module=None):
     """The weights after so many steps of AdamW. A `module` that wraps the model is called."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(trained, 1e-3)
+    optimiser = torch.optim.AdamW(weights := trained(model), 1e-3)
     scaler = scaler or torch.amp.GradScaler(enabled=False)
     torch.manual_seed(3)
     for _ in range(steps):
@@ -115,11 +99,11 @@ def train(model, inputs, steps, autocast=None, micro_batches=1, scaler=None, mod
             scaler.step(optimiser)
         scaler.update()
         optimiser.zero_grad()
-    return trained
+    return weights
 
 
 def assert_same_weights(rig, steps, autocast=None, **options):
-    before = [parameter.clone() for parameter in rig.twin.parameters() if parameter.requires_grad]
+    before = [weight.clone() for weight in trained(rig.twin)]
     due, got = (
         train(model, rig.inputs, steps, autocast, **copy.deepcopy(options))
         for model in (rig.stock, rig.twin)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from diffusers.hooks import apply_group_offloading
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -257,6 +258,15 @@ def test_backward_hooks_on_every_module_see_and_change_the_same(rig, kind):
     assert_same_step(rig, BF16)
     assert seen[rig.twin].keys() == seen[rig.stock].keys() >= {"norm1", "attn.norm_q"}
     assert_same_bits(*([seen[m][name] for name in seen[rig.stock]] for m in (rig.twin, rig.stock)))
+
+
+def test_norms_under_leaf_offload_get_their_gradients(device):
+    def offload(model):
+        apply_group_offloading(model.requires_grad_(), device, device, offload_type="leaf_level")
+
+    rig = Rig(SAMPLES["qwen-image"].small(), device)
+    rig.enable(offload, "after")
+    assert_same_step(rig)
 
 
 def test_a_hook_that_writes_to_a_loras_input(rig):

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from ditfuse.runtime.choice import backend
 from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.calls import Config
 from ditfuse.samples.denoisers import Sample
+from ditfuse.samples.training import deterministic, gradients, trained, with_trainable_lora
 
 _EXTRA = ("diffusers", "accelerate", "transformers", "tqdm")
 
@@ -36,8 +38,8 @@ class Run:
     """The most bytes that were allocated on the GPU."""
 
 
-def require_extra() -> None:
-    missing = [name for name in _EXTRA if importlib.util.find_spec(name) is None]
+def require_extra(*more: str) -> None:
+    missing = [name for name in (*_EXTRA, *more) if importlib.util.find_spec(name) is None]
     if missing:
         raise DemoError(
             f'the demo needs {", ".join(missing)}: in a clone, run pip install ".[diffusers]"'
@@ -123,9 +125,7 @@ def denoise(sample: Sample, model: torch.nn.Module, inputs: Config, steps: int) 
         yield latents
 
 
-def on_random_weights(sample: Sample, steps: int) -> bool:
-    from tqdm import tqdm
-
+def _seeded(sample: Sample) -> tuple[Sample, Any, Config]:
     device, dtype = device_name(), torch.bfloat16
     if device == "cuda":
         print(f"{sample.title} at its published size, on {torch.cuda.get_device_name()}")
@@ -135,7 +135,13 @@ def on_random_weights(sample: Sample, steps: int) -> bool:
     print("The weights are seeded random numbers, so there is no picture.")
 
     model = sample.model(dtype, device)
-    inputs = sample.inputs(model, dtype, device)
+    return sample, model, sample.inputs(model, dtype, device)
+
+
+def on_random_weights(sample: Sample, steps: int) -> bool:
+    from tqdm import tqdm
+
+    sample, model, inputs = _seeded(sample)
 
     def work(label: str) -> Run:
         times = [now()]
@@ -143,5 +149,37 @@ def on_random_weights(sample: Sample, steps: int) -> bool:
             times.append(now())
         seconds = [end - start for start, end in pairwise(times)]
         return Run({"a step": statistics.median(seconds)}, {"final latents": latents.cpu()})
+
+    return compare(model, work)
+
+
+def training(sample: Sample, steps: int) -> bool:
+    """The steps are timed as they usually run, and then trained in deterministic mode."""
+    from tqdm import tqdm
+
+    _, model, inputs = _seeded(sample)
+    print(
+        "It trains a rank-16 fp32 LoRA, with gradient checkpointing, and on a GPU under autocast."
+    )
+    with_trainable_lora(model)
+    model.enable_gradient_checkpointing()
+    weights = trained(model)
+    untrained = [weight.detach().clone() for weight in weights]
+
+    def work(label: str) -> Run:
+        for weight, values in zip(weights, untrained):
+            weight.copy_(values)
+        optimiser, seconds = torch.optim.AdamW(weights, 1e-4), []
+        for _ in tqdm(range(steps), f"{label:7}"):
+            start = now()
+            gradients(model, inputs)
+            seconds.append(now() - start)
+            with deterministic():
+                for weight, gradient in zip(weights, gradients(model, inputs)):
+                    weight.grad = gradient
+                optimiser.step()
+            optimiser.zero_grad()
+        result = torch.cat([weight.flatten() for weight in weights]).cpu()
+        return Run({"a step": statistics.median(seconds)}, {"trained weights": result})
 
     return compare(model, work)

@@ -65,11 +65,21 @@ def _dynamic_fp8(x: Tensor) -> list[Tensor]:
     return [y for call in calls for y in QUANTISE(call, (None, None))]
 
 
+def _backward_passes(x: Tensor) -> list[Tensor]:
+    leaf, (cos, sin) = x.detach().requires_grad_(), x[:, :128].float().chunk(2, 1)
+    with torch.enable_grad():
+        results = [modulate(leaf, x[0], norm=norm) for norm in _REDUCERS.values()]
+        results += [apply_rope(leaf.view(len(x), -1, 128), Rope(cos, sin), norm=Norm("rms"))]
+        results += [swiglu(leaf)]
+    return [torch.autograd.grad(y, leaf, y.detach())[0] for y in results]
+
+
 _FAMILIES: dict[str, Callable[[Tensor], list[Tensor]]] = {
     "norms": lambda x: [modulate(x, None, norm=norm) for norm in _REDUCERS.values()],
     "modulation": lambda x: [*residual_modulate(x, x, x[0], x[1], x[2], norm=Norm("layer"))],
     "rotary": _rotations,
     "activations": lambda x: [swiglu(x), gelu(x), gelu(x, approximate="tanh")],
+    "gradients": _backward_passes,
     "maps": _feature_maps,
     "layout": lambda x: [tokens_to_heads(x, 24), tril(x)],
     "LoRA": _adapter,

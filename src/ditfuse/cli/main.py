@@ -27,12 +27,16 @@ def _size(text: str) -> str:
 
 
 def _demo(given: argparse.Namespace) -> bool:
-    if given.family:
+    if given.family or given.train:
+        option = "--train" if given.train else "--family"
         if (given.prompt, given.size, given.memory) != (None, None, None):
             raise demo.DemoError(
-                "--family makes no picture, so it takes no --prompt, --size or --memory"
+                f"{option} makes no picture, so it takes no --prompt, --size or --memory"
             )
-        return demo.on_random_weights(SAMPLES[given.family], given.steps or 4)
+        if given.model:
+            raise demo.DemoError("--train uses random weights, so it takes --family, not --model")
+        run = demo.training if given.train else demo.on_random_weights
+        return run(SAMPLES[given.family or "flux2"], given.steps or 4)
     if given.memory and demo.device_name() == "cpu":
         raise demo.DemoError("--memory needs a GPU")
     device = "cpu" if given.memory else demo.device_name()
@@ -65,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--family", choices=SAMPLES, help="only denoise, with this model and random weights"
     )
     source.add_argument("--model", metavar="ID_OR_FOLDER", help="a pretrained pipeline")
+    options.add_argument("--train", action="store_true", help="train a LoRA instead")
     options.add_argument("--prompt", help="what to draw")
     options.add_argument(
         "--steps", type=_positive, help="denoising steps (default: 4, or the pipeline's own)"
@@ -86,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.command == "doctor":
         return doctor.run(given.require_kernels)
     try:
-        demo.require_extra()
+        demo.require_extra(*["peft"] * given.train)
         libraries.load()
         identical = _demo(given)
     except demo.DemoError as error:
@@ -94,7 +99,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except torch.OutOfMemoryError:
         remedy = "give it more --memory" if given.memory else "try --memory 6GiB"
-        remedy = "--family wan is the smallest" if given.family else remedy
+        remedy = "--family wan is the smallest" if given.family or given.train else remedy
         print(f"ditfuse: it does not fit this GPU; {remedy}", file=sys.stderr)
         return 2
     return 0 if identical else 1

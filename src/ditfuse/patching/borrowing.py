@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ditfuse.patching.forwards import is_class_forward
 from ditfuse.patching.skipping import has_torch_hooks
+from ditfuse.runtime.step import may_need_gradients
 
 _OF_DIFFUSERS = "diffusers.hooks.group_offloading"
 _MOVERS = {
@@ -51,6 +52,8 @@ def _kept(tensor: Tensor | None) -> Tensor | None:
 def borrowed(module: Any, device: torch.device) -> Any:
     """A copy of the layer with no hook and with its weights on `device`, or else the layer."""
     if "forward" not in module.__dict__ or module._modules or torch.compiler.is_compiling():
+        return module
+    if may_need_gradients():  # The copy's weights would get none.
         return module
     if has_torch_hooks(module) or module._compiled_call_impl or not (hooks := _movers(module)):
         return module

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ditfuse.runtime.step import Step, afterwards, current_step
+from ditfuse.runtime.step import Step, current_step
 
 _last = weakref.WeakKeyDictionary[nn.Module, Step]()
 
@@ -25,7 +25,7 @@ def earlier_step(module: nn.Module, step: Step) -> Step | None:
     if step.has_ended:
         return None
     if step.fusing is not None:
-        _last[module] = afterwards(step)
+        _last[module] = step.later
     elif torch._C._current_graph_task_id() >= 0 and saves_through_hooks():
         return _last.get(module)
     else:

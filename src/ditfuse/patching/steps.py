@@ -19,7 +19,7 @@ from ditfuse.patching.skipping import runs_unknown_code
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.backlog import compiling_side_by_side
 from ditfuse.runtime.gradients import NEEDED
-from ditfuse.runtime.step import current_step, note_fallback, within
+from ditfuse.runtime.step import Step, current_step, note_fallback, within
 from ditfuse.runtime.tally import Tally
 
 Arguments = tuple[Any, ...]
@@ -72,11 +72,10 @@ def run(
 ) -> Any:
     """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
     outer, devices, gradients = current_step(), devices_of(args, kwargs), None
-    trains = patch.trains
     reason = DISABLED if choice.is_disabled() else device_obstacle(*devices) or mode_obstacle()
     if torch.is_grad_enabled() and not reason:
         gradients = gradient_obstacle(module, args, kwargs)
-        reason = None if trains else gradients
+        reason = None if patch.trains else gradients
     graphs = _graphs_of(module) if whole and outer.fusing is None else None
     if graphs and gradients and not reason:
         graphs.refuse(gradients)
@@ -86,22 +85,20 @@ def run(
         with within(memo={}), compiling_side_by_side() if whole else contextlib.nullcontext():
             return method(module, *args, **kwargs)
 
-    tally, replayable = Tally(), graphs is not None or outer.replayable
-    hooked = WeakSet[object]() if gradients else None
-    totals = (patch.tally, outer.watching) if outer.watching else (patch.tally,)
-    frozen = torch.is_grad_enabled() and not (gradients or reason)
-    options = {"exact": patch.exact, "operators": settings.operators(), "replayable": replayable}
+    tally, totals = Tally(), (patch.tally, *filter(None, [outer.watching]))
+    lasting = {
+        "exact": patch.exact,
+        "totals": totals,
+        "fusing": not reason,
+        "frozen": torch.is_grad_enabled() and not (gradients or reason),
+        "trains": patch.trains,
+        "hooked": WeakSet[object]() if gradients else None,
+        "replayable": graphs is not None or outer.replayable,
+    }
+    later = Step(outer.backend, tally=patch.tally, has_ended=True, divert=outer.divert, **lasting)
+    now = {"tally": tally, "operators": settings.operators(), "has_ended": False, "later": later}
     try:
-        with within(
-            tally=tally,
-            totals=totals,
-            fusing=not reason,
-            frozen=frozen,
-            trains=trains,
-            hooked=hooked,
-            has_ended=False,
-            **options,
-        ):
+        with within(**lasting, **now):
             if reason:
                 note_fallback(f"{type(module).__name__}: {reason}")
                 if whole and reason != DISABLED:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.runtime.call import Outs
-from ditfuse.runtime.step import afterwards, current_step, resumed
+from ditfuse.runtime.step import current_step, resumed
 
 NEEDED = "gradients are needed"
 
@@ -61,7 +61,7 @@ class Node:
         self.backward, self.constants = derivative.backward, derivative.constants
 
     def apply(self, run: Callable[[], list[Tensor]], fields: Sequence[Any]) -> list[Tensor]:
-        return [*_Fused.apply((self, run, fields), *map(fields.__getitem__, self.terms.values()))]
+        return [*_apply((self, run, fields), *map(fields.__getitem__, self.terms.values()))]
 
 
 class _Fused(torch.autograd.Function):
@@ -74,7 +74,7 @@ class _Fused(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if node.constants:
             ctx.mark_non_differentiable(*map(results.__getitem__, node.constants))
-        ctx.node, ctx.step = node, afterwards(current_step())
+        ctx.node, ctx.step = node, (step := current_step()).later or step
         return tuple(results)
 
     @staticmethod
@@ -82,6 +82,10 @@ class _Fused(torch.autograd.Function):
         node = ctx.node
         saved = dict(zip(node.saved, ctx.saved_tensors))
         return None, *map(resumed(ctx.step, node.backward, saved, *gradients).get, node.terms)
+
+
+# `Function.apply` would first look for transforms, which the operator has just done.
+_apply = super(torch.autograd.Function, _Fused).apply
 
 
 def pulled_back(

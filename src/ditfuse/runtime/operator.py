@@ -90,18 +90,18 @@ class Operator:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
             return self._fall_back(fields, outs, route.results, NEEDED)
         if route.differentiable and torch.is_grad_enabled():
-            route.derivative = route.derivative or self._derivative(fields, route.results)
-            return self._with_gradients(route.derivative, fields, outs, route.results)
+            way = route.derivative = route.derivative or self._derivative(fields, route.results)
+            if type(way) is Node and route.launch and not (route.neighbours or eagerly):
+                return way.apply(functools.partial(route.run, addresses, step.tally), fields)
+            return self._with_gradients(way, fields, outs, route.results)
         if route.launch is None:
             return self._without_launch(route, fields, outs)
 
+        if not route.neighbours:  # No output was given.
+            return route.run(addresses, step.tally)
+
         if route.writes_only_outs:  # Their addresses are in the list already.
             results: list[Any] = list(outs)
-        elif not route.neighbours:  # No output was given.
-            results = []
-            for allocate in route.allocators:
-                results.append(result := allocate())
-                addresses.append(_address(result))
         else:
             results = []
             del addresses[route.inputs :]
@@ -109,8 +109,7 @@ class Operator:
                 results.append(result := allocate() if out is None else out)
                 addresses.append(_address(result))
         route.launch(addresses)
-        if route.neighbours:  # Autograd must learn that the caller's buffers changed.
-            torch._C._increment_version(results)
+        torch._C._increment_version(results)  # Autograd must learn that these buffers changed.
         if step.tally is not None:
             step.tally.fused += 1
         return results

@@ -12,6 +12,7 @@ from ditfuse.runtime.call import Call, Outs, tensors_of
 from ditfuse.runtime.errors import LoadError
 from ditfuse.runtime.experiment import Postponed
 from ditfuse.runtime.step import current_step
+from ditfuse.runtime.tally import Tally
 from ditfuse.runtime.validation import check_everything, check_memory, check_writable
 
 _MOST_PLACEMENTS = 64
@@ -81,6 +82,17 @@ class Route:
                 raise
             return error.warn_once()
         return ""
+
+    def run(self, addresses: list[int], tally: Tally | None) -> list[Tensor]:
+        """Launches with new results, given the inputs' addresses."""
+        results = []
+        for allocate in self.allocators:
+            results.append(result := allocate())
+            addresses.append(result.data_ptr())
+        self.launch(addresses)  # type: ignore[misc]
+        if tally is not None:
+            tally.fused += 1
+        return results
 
     def check_addresses(self, fields: tuple[object, ...], outs: Outs, addresses: list[int]) -> None:
         """Raises if an output overlaps another tensor. Each placement is examined only once."""

@@ -33,7 +33,7 @@ class Step(NamedTuple):
     watching: Tally | None = None
     """That of the nearest `counting()`, which such a call adds its counts to."""
     totals: tuple[Tally, ...] = ()
-    """Where work counts that such a call leaves for later: its backward pass and recomputations."""
+    """What such a call's counts are added to."""
     fusing: bool | None = None
     """Whether recipes run. It is None outside of a patched model's call."""
     frozen: bool = False
@@ -43,6 +43,8 @@ class Step(NamedTuple):
     hooked: WeakSet[object] | None = None
     """What it could not skip, if gradients may be needed."""
     has_ended: bool = False
+    later: Any = None
+    """The `Step` in which its backward pass and its recomputations run, maybe in another thread."""
     replayable: bool = False
     """It may become a CUDA graph, whose launches cost the host nothing."""
     operators: Hashable = None
@@ -69,21 +71,16 @@ def within(**changes: Any) -> Iterator[None]:
         _current.reset(token)
 
 
-def afterwards(step: Step) -> Step:
-    """What is kept of a step for its backward pass, which may run in another thread."""
-    return step._replace(operators=None, memo=None, backlog=None, has_ended=True)
-
-
 def resumed(step: Step, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Does more work of a step that has ended."""
-    tally = Tally()
-    token = _current.set(step._replace(tally=tally) if step.totals else step)
+    """Does more work of a step that has ended. Several totals need a count of their own."""
+    totals = step.totals if len(step.totals) > 1 else ()
+    token = _current.set(step := step._replace(tally=Tally()) if totals else step)
     try:
         return work(*args, **kwargs)
     finally:
         _current.reset(token)
-        for total in step.totals:
-            total.add(tally)
+        for total in totals:
+            total.add(step.tally)  # type: ignore[arg-type]
 
 
 def may_need_gradients() -> bool:

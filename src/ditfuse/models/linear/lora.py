@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
+from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.remaking import Making, making_of, projected
 from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
 from ditfuse.patching import autocast
@@ -116,7 +117,7 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         down = (
             _projected_down(downs[name], dropout, x, making) if making else downs[name](dropout(x))
         )
-        if is_tiny:  # A kernel would not pay for its launch.
+        if is_tiny or (trains and not kernel_pays(y)):  # A kernel would not pay for its launch.
             y = y + up(down) * scaling
             continue
         if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:

@@ -35,8 +35,11 @@ _read_torch_rms = READERS[nn.RMSNorm.__module__, "RMSNorm"]
 
 
 def kernel_pays(x: Tensor) -> bool:
-    """Whether a kernel that saves only one pass over x is worth what it costs the host."""
-    if is_dynamo_compiling() or x.numel() >= SMALL:
+    """Whether a kernel that saves only one pass over x is worth what it costs the host.
+
+    With gradients it costs four times as much, since autograd then calls Python in both passes.
+    """
+    if is_dynamo_compiling() or x.numel() >= SMALL * (4 if x.requires_grad else 1):
         return True
     step = current_step()
     return step.replayable or step.backend != "auto"

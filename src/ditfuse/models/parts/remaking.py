@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.ops.low_rank import linear_gradients
 from ditfuse.patching.recomputation import saves_through_hooks
-from ditfuse.runtime.step import afterwards, current_step, may_need_gradients, resumed
+from ditfuse.runtime.step import current_step, may_need_gradients, resumed
 
 
 class Making(NamedTuple):
@@ -31,9 +32,10 @@ def _versions(*values: object) -> list[int]:
 
 
 def remakable(y: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Notes that y is `make(*arguments)`."""
+    """Notes that y is `make(*arguments)`. A small one is not worth the host's time."""
     if (
         y.requires_grad
+        and kernel_pays(y)
         and may_need_gradients()
         and not saves_through_hooks()
         and not any(isinstance(own, Tensor) and own.is_inference() for own in arguments)
@@ -65,7 +67,7 @@ class _Projection(torch.autograd.Function):
         ctx.save_for_backward(weight, *tensors.values())
         ctx.others = [None if i in tensors else own for i, own in enumerate(making.arguments)]
         ctx.make, ctx.places, ctx.dtype = making.make, [*tensors], dtype
-        ctx.step = afterwards(current_step())
+        ctx.step = (step := current_step()).later or step
         return F.linear(x, weight)
 
     @staticmethod

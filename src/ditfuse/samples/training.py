@@ -1,0 +1,48 @@
+"""Sets a seeded denoiser up for LoRA training, as the trainers of diffusers do."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ditfuse.samples.calls import Config
+from ditfuse.samples.linears import block_linears
+
+
+def with_trainable_lora(model: Any, dtype: torch.dtype = torch.float32, **options: Any) -> None:
+    """On each linear of its blocks. Unlike a new one's, its up-projections are not zero."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    options = {"r": 16, "lora_alpha": 16, "target_modules": block_linears(model)} | options
+    inject_adapter_in_model(LoraConfig(init_lora_weights=False, **options), model)
+    for name, parameter in model.train().named_parameters():
+        if parameter.requires_grad_("lora" in name).requires_grad:
+            parameter.data = parameter.data.to(dtype)
+
+
+def trained(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def gradients(model: nn.Module, inputs: Config) -> list[Tensor]:
+    """A forward pass under autocast and its backward pass. The loss is the prediction's energy."""
+    weights = trained(model)
+    with torch.enable_grad():
+        with torch.autocast(weights[0].device.type, torch.bfloat16, weights[0].is_cuda):
+            predictions = tree_leaves(model(**inputs))
+        loss = torch.stack([y.float().square().mean() for y in predictions]).sum()
+        return [*torch.autograd.grad(loss, weights, materialize_grads=True)]
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """Otherwise attention's backward pass does not even repeat its own bits."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
