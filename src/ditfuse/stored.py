@@ -15,7 +15,7 @@ from ditfuse.ops.row import modulate, plain_norms
 from ditfuse.patching import copies, forwards, patcher, reporting, search
 from ditfuse.patching.family import TABLE
 from ditfuse.patching.patch import Patch
-from ditfuse.patching.replay.graphs import Graphs
+from ditfuse.patching.replay.graphs import MOST_GRAPHS, Graphs
 from ditfuse.runtime import step
 from ditfuse.runtime.tally import Tally
 
@@ -27,7 +27,7 @@ def _restore(version: int, options: dict[str, Any], classes: list[type]) -> Any:
     if version > FORMAT:
         raise ValueError(f"this pickle has ditfuse's format {version}; upgrade ditfuse to open it")
     if options.get("graphs"):
-        return Graphs()
+        return Graphs(options.get("most", MOST_GRAPHS), options.get("frozen", False))
     tally = Tally(options["fused"], Counter(options["reasons"]))
     kind = _Format1Patch if options.get("has_old_forwards") else Patch
     return kind(options["exact"], tally, options["warned"]).for_classes(classes)
@@ -41,6 +41,10 @@ def _reduced(patch: Patch) -> tuple[Any, ...]:
     options |= {"fused": patch.tally.fused, "reasons": dict(patch.tally.reasons)}
     options |= {"has_old_forwards": True} if isinstance(patch, _Format1Patch) else {}
     return _restore, (FORMAT, options, patch.classes)
+
+
+def _reduced_graphs(graphs: Graphs) -> tuple[Any, ...]:
+    return _restore, (FORMAT, {"graphs": True, "most": graphs.most, "frozen": graphs.frozen}, [])
 
 
 def _class_of(family: str) -> type:
@@ -119,4 +123,4 @@ for _path, _names in _OLD_NAMES.items():
     vars(_module).update(_names | {"__name__": _module.__name__})
 for _kind in (Patch, _Format1Patch, _Format2Patch):
     copyreg.pickle(_kind, _reduced)
-copyreg.pickle(Graphs, lambda graphs: (_restore, (FORMAT, {"graphs": True}, [])))
+copyreg.pickle(Graphs, _reduced_graphs)

@@ -63,6 +63,9 @@ def calls():
         "group norm": ChannelCall(planar, weight=c, shift=c, activation="silu", **group),
         "Q4_K": DequantiseCall(t(64, 144, dtype=torch.uint8), "Q4_K", torch.bfloat16),
         "low rank": LowRankCall(x, t(2, 16, 48), t(3072, 48), (32, 16), (1.0, 0.5)),
+        "low rank from memory": LowRankCall(
+            x, t(2, 16, 32), t(3072, 32), (32,), (1.0,), t(1).float(), True
+        ),
         "fp8": QuantiseCall(x, False, 0.0, 1.0),
         "index": RowCall(x, x, x[0], x[1], picks=t(2, 16, dtype=torch.int64)),
         "fp32 gate": RowCall(x, x, p.float(), modulated=False),

@@ -8,7 +8,8 @@ import triton
 
 from tests.kernels import offline
 
-NARROW_READERS = ("group norm'", "Q4_K")  # They read a few bytes here and there.
+# They read a few bytes here and there, or keep each of a mean's lanes in one thread.
+NARROW_READERS = ("group norm'", "Q4_K", "mean's row backward")
 _LATER = [pytest.mark.each_triton, pytest.mark.slow]
 TARGETS = [pytest.param(name, marks=pytest.mark.long) for name in ("sm_80", "sm_89")]
 TARGETS += [pytest.param("sm_90", marks=pytest.mark.each_triton)]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ditfuse.ops import low_rank
-from ditfuse.ops.low_rank import LOW_RANK
+from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits
 from tests.support.libraries import DIFFERENCES
@@ -37,14 +37,25 @@ def test_any_shape(device, rows, columns, ranks, element, seed):
     torch.manual_seed(seed)
     x, down, up, *rest = operands(maker(device, element), rows, columns, ranks)
     call = x, (down * 4).round() / 4, (up * 4).round() / 4, *rest
-    assert_agree(lambda: LOW_RANK(call, (None,)), lambda: eager(*call))
+    assert_agree(lambda: LOW_RANK(LowRankCall(*call), (None,)), lambda: eager(*call))
+
+
+@pytest.mark.parametrize("rows", [(1,), (70,)])
+@pytest.mark.parametrize("rounds", [False, True], ids=["as numbers", "as tensors"])
+def test_scalings_from_memory(device, rows, rounds):
+    x, down, up, ranks, scalings = operands(maker(device, torch.bfloat16), rows, 136, (4, 40))
+    call = x, (down * 4).round() / 4, (up * 4).round() / 4, ranks
+    factors = torch.tensor(scalings, device=device).repeat_interleave(2)[::2]
+    due = factors.bfloat16().tolist() if rounds else scalings
+    from_memory = LowRankCall(*call, (1.0, 1.0), factors, rounds)
+    assert_agree(lambda: LOW_RANK(from_memory, (None,)), lambda: eager(*call, due))
 
 
 def test_pytorch_multiplies_where_its_order_differs(device, auto_has_kernels, monkeypatch):
     make = maker(device, torch.bfloat16)
     with as_on_gpu(), counting() as tally:
         call = operands(make, (64,), 128, (32, 16))
-        assert_same_bits(LOW_RANK(call, (None,)), eager(*call))
+        assert_same_bits(LOW_RANK(LowRankCall(*call), (None,)), eager(*call))
         assert (tally.fused, tally.reasons) == (1, {})
         linear = F.linear
         monkeypatch.setattr(
@@ -52,7 +63,7 @@ def test_pytorch_multiplies_where_its_order_differs(device, auto_has_kernels, mo
         )
         call = operands(make, (65,), 128, (32,))
         due = eager(*call)
-        assert_same_bits(LOW_RANK(call, call[:1]), due)
+        assert_same_bits(LOW_RANK(LowRankCall(*call), call[:1]), due)
     assert ["product of rank 32 differs" in reason for reason in tally.reasons] == [True]
 
 
@@ -83,13 +94,13 @@ def test_the_probe_fails_on_a_library_that_differs_in_one_way(
 def test_a_setting_of_the_products_is_seen_by_the_next_call(device, auto_has_kernels, monkeypatch):
     call, linear = operands(maker(device, torch.float16), (64,), 128, (32,)), F.linear
     with as_on_gpu():
-        (before,) = LOW_RANK(call, (None,))
+        (before,) = LOW_RANK(LowRankCall(*call), (None,))
     if device == "cpu":
         monkeypatch.setattr(
             F, "linear", lambda x, w: sum(map(linear, x.chunk(2, 1), w.chunk(2, 1)))
         )
     with as_on_gpu(), switched(matmul, "allow_fp16_accumulation"):
-        assert_same_bits(LOW_RANK(call, (None,)), due := eager(*call))
+        assert_same_bits(LOW_RANK(LowRankCall(*call), (None,)), due := eager(*call))
     assert not torch.equal(before, due)
 
 

@@ -17,7 +17,7 @@ from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.dequantise import DEQUANTISE
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import tokens_to_heads, tril
-from ditfuse.ops.low_rank import LOW_RANK
+from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.quantise import QUANTISE
 from ditfuse.ops.reduction import plan_norm
@@ -51,7 +51,7 @@ def _feature_maps(x: Tensor) -> list[Tensor]:
 
 def _adapter(x: Tensor) -> list[Tensor]:
     down, up = x[:, :32].contiguous(), x.t().contiguous()
-    return LOW_RANK((x, down, up, (32,), (0.5,)), (None,))
+    return LOW_RANK(LowRankCall(x, down, up, (32,), (0.5,)), (None,))
 
 
 def _stored_weights(x: Tensor, *formats: str) -> list[Tensor]:

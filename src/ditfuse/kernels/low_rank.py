@@ -24,6 +24,7 @@ def low_rank_kernel(
     x: tl.tuple,
     down: tl.tuple,
     up: tl.tuple,
+    in_memory: "tl.tuple | None",
     out: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -31,6 +32,7 @@ def low_rank_kernel(
     bounds: tl.tuple,
     scalings: tl.tuple,
     RANKS: tl.constexpr,
+    ROUNDS_SCALINGS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -52,5 +54,10 @@ def low_rank_kernel(
         factors += (_factors(downs, ups, bounds[adapter], bounds[adapter + 1], RANKS[adapter]),)
     for adapter in tl.static_range(len(scalings)):
         product = tl.dot(factors[adapter][0], factors[adapter][1])
-        y += times(rounded(product, y.dtype), scalings[adapter])
+        scaling = scalings[adapter]
+        if in_memory is not None:
+            scaling = tl.load(in_memory[0] + adapter * in_memory[1][0])
+        if ROUNDS_SCALINGS:
+            scaling = scaling.to(y.dtype).to(tl.float32)
+        y += times(rounded(product, y.dtype), scaling)
     tl.store(out[0] + offsets, y, mask=present)

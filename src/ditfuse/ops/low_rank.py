@@ -7,14 +7,14 @@ import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse.ops import checks
-from ditfuse.ops.row.call import GATED_RESIDUAL, row_fields
+from ditfuse.ops.row.call import GATED_RESIDUAL, RowCall, row_fields
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Outs, Plan, Probe, Result, Shape
 from ditfuse.runtime.evidence import Noise, rounds, rounds_of_factors, same_bits
@@ -24,6 +24,7 @@ from ditfuse.runtime.launch import (
     VECTOR_BYTES,
     Integer,
     Launch,
+    Operand,
     Pointer,
     ceil_div,
     divisor,
@@ -53,13 +54,15 @@ class LowRankCall(NamedTuple):
     up: Tensor
     ranks: tuple[int, ...]
     scalings: tuple[float, ...]
+    factors: Tensor | None = None  # The scalings in fp32 memory, which a CUDA graph reads anew.
+    rounds_factors: bool = False  # They are rounded to x's dtype, as tensors are and numbers not.
 
     @staticmethod
     def settings() -> Hashable:
         return settings.products()
 
     def labels(self) -> Sequence[str]:
-        return "x", "down", "up"
+        return "x", "down", "up", "factors"
 
     def check(self) -> list[Result]:
         x, ranks = self.x, sum(self.ranks)
@@ -73,16 +76,30 @@ class LowRankCall(NamedTuple):
                 raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {due[name]}")
             if tensor.dtype != x.dtype:
                 raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, like x")
+        if (own := self.factors) is not None and (own.shape, own.dtype) != (
+            (len(self.ranks),),
+            torch.float32,
+        ):
+            raise ValueError(
+                f"factors is {own.dtype} {list(own.shape)}; expected fp32, one for each rank"
+            )
         return [Result(x.shape, x.dtype, ("x",))]
 
     def products(self) -> Iterator[Tensor]:
         for down, up in zip(self.down.split(self.ranks, -1), self.up.split(self.ranks, -1)):
             yield F.linear(down.contiguous(), up.contiguous())
 
+    def steps(self) -> Iterator[dict[str, Any]]:
+        """For each adapter, the operands of a gated residual."""
+        scalings: Any = self.scalings if self.factors is None else self.factors.unbind()
+        numbers = "gate" * (self.factors is not None and not self.rounds_factors)
+        for product, scaling in zip(self.products(), scalings):
+            yield {"update": product, "gate": scaling, "numbers": numbers, "modulated": False}
+
     def reference(self) -> list[Tensor]:
         y = self.x
-        for product, scaling in zip(self.products(), self.scalings):
-            y = y + product * scaling
+        for step in self.steps():
+            (y,) = RowCall(*row_fields(y, **step)).reference()
         return [y]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
@@ -99,7 +116,11 @@ class LowRankCall(NamedTuple):
         return Plan(_launch(self, outs[0]), probes, _products_first, resizings=_resizings)
 
     def derivative(self, results: Sequence[Result]) -> Derivative | str:
-        if len(self.ranks) > 1 or not (self.down.is_contiguous() and self.up.is_contiguous()):
+        if (
+            len(self.ranks) > 1
+            or self.factors is not None
+            or not (self.down.is_contiguous() and self.up.is_contiguous())
+        ):
             return NEEDED
         saved = ["up"] * needed(self.down) + ["down"] * needed(self.up)
         return Derivative(
@@ -130,7 +151,15 @@ def _launch(call: LowRankCall, out: Tensor) -> Launch:
 
     rows, columns = out.numel() // out.shape[-1], out.shape[-1]
     across = ceil_div(columns, TILE[1])
-    operands = [(Pointer(t.dtype, t.data_ptr() % VECTOR_BYTES == 0), ()) for t in (*call[:3], out)]
+    operands: list[Operand | None] = [
+        (Pointer(t.dtype, t.data_ptr() % VECTOR_BYTES == 0), ()) for t in (*call[:3], out)
+    ]
+    factors = (
+        None
+        if call.factors is None
+        else (Pointer(torch.float32, False), (Integer(call.factors.stride(0)),))
+    )
+    operands.insert(3, factors)
     bounds = tuple(vectored(bound, 8, 32) for bound in accumulate(call.ranks, initial=0))
     sizes = Integer(rows, 32), vectored(columns, 8, 32), divisor(across, 32)
     arguments = (
@@ -138,6 +167,7 @@ def _launch(call: LowRankCall, out: Tensor) -> Launch:
         bounds,
         tuple(map(float, call.scalings)),
         tuple(map(padded, call.ranks)),
+        call.rounds_factors,
         *TILE,
     )
     return Launch(low_rank_kernel, ceil_div(rows, TILE[0]) * across, WARPS, operands, arguments)
@@ -149,7 +179,12 @@ def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]
     columns = min(width, congruent(width, elements**0.5))
     rows, ranks = min(max(elements // columns, FEWEST_ROWS), math.prod(outer)), sum(call.ranks)
     ones = [1] * (call.x.dim() - 2)
-    yield [(*ones, rows, columns), (*ones, rows, ranks), (columns, ranks)]
+    yield [
+        (*ones, rows, columns),
+        (*ones, rows, ranks),
+        (columns, ranks),
+        None if call.factors is None else call.factors.shape,
+    ]
 
 
 @experiment(settings.products)
@@ -170,9 +205,8 @@ def has_pytorch_product(
 def _products_first(call: LowRankCall, outs: Outs) -> list[Tensor]:
     """PyTorch does each product, and a kernel scales and adds it."""
     y, out = call.x, outs[0]
-    for product, scaling in zip(call.products(), call.scalings):
-        fields = row_fields(y, update=product, gate=scaling, modulated=False)
-        y = out = GATED_RESIDUAL(fields, (out,))[0]
+    for step in call.steps():
+        y = out = GATED_RESIDUAL(row_fields(y, **step), (out,))[0]
     return [y]
 
 

@@ -81,7 +81,7 @@ def is_class_forward(forward: object, module: nn.Module) -> bool:
     )
 
 
-def prepared_forward(module: nn.Module) -> CellType | None:
+def _prepared_forward(module: nn.Module) -> CellType | None:
     """Where `accelerator.prepare` keeps the class's forward, if that is all that it has wrapped."""
     converter = getattr(vars(module).get("forward"), "__wrapped__", None)
     wrapper = getattr(converter, "model_forward", None)
@@ -95,7 +95,7 @@ def rebind(module: nn.Module) -> None:
     """Gives a module's hooks the present methods of their classes, in place of earlier ones."""
     if "forward" not in vars(module):
         return
-    if cell := prepared_forward(module):
+    if cell := _prepared_forward(module):
         cell.cell_contents = type(module).forward
     for holder, name in slots(module):
         if is_class_forward(getattr(holder, name, None), module):
@@ -111,7 +111,7 @@ def rebind(module: nn.Module) -> None:
 
 def reaches_ours(module: nn.Module) -> bool:
     """Whether calling `module` is known to arrive at our function."""
-    if cell := prepared_forward(module):
+    if cell := _prepared_forward(module):
         return is_ours(cell.cell_contents)
     found = (getattr(holder, name, None) for holder, name in slots(module))
     return any(is_class_forward(f, module) and f.__func__ in _stock_of for f in found)  # type: ignore[union-attr]

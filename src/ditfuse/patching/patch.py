@@ -50,6 +50,10 @@ class Patch:
         """Whether its recipes have stock's gradients too."""
         return all(member.kind is Kind.DENOISER for member in self.members.values())
 
+    @property
+    def decodes(self) -> bool:
+        return any(member.kind is Kind.VAE for member in self.members.values())
+
     def for_classes(self, classes: Collection[type]) -> "Patch":
         """Serves the families of those classes too. A library model among them is the model's."""
         self.members |= search.members(classes)

@@ -1,30 +1,40 @@
 """`patch`, `offload` and `unpatch`."""
 
 import warnings
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 
 from ditfuse.offloading import admission, whole
 from ditfuse.patching import model_offload, search
-from ditfuse.patching.family import Kind
 from ditfuse.patching.forwards import GRAPHS, MARK
 from ditfuse.patching.patch import Patch, unmark
-from ditfuse.patching.replay.graphs import Graphs
+from ditfuse.patching.replay.graphs import MOST_GRAPHS, Graphs
 from ditfuse.runtime.choice import is_disabled
 
 Target = TypeVar("Target")
 
 
-def patch(pipeline_or_model: Target, *, exact: bool = True, graphs: bool = False) -> Target:
+def patch(
+    pipeline_or_model: Target,
+    *,
+    exact: bool = True,
+    graphs: bool | Literal["frozen"] = False,
+    max_graphs: int = MOST_GRAPHS,
+) -> Target:
     """Makes the known parts of a pipeline or module run their glue as fused kernels.
 
     Those are denoisers, VAEs, text encoders, the LoRA and quantised layers in them, and the
     conversion to PIL. Each module keeps its class, processor, submodules and state dict. A second
     call is harmless, and its options hold. `exact=False` keeps a kernel even where its bits differ
-    from this PyTorch's. `graphs=True` replays the steps of denoisers and text encoders as CUDA
-    graphs. Returns its argument, and raises `TypeError` if that holds no known block.
+    from this PyTorch's. `graphs=True` replays steps, blocks and a VAE's tiles as CUDA graphs, at
+    most `max_graphs` for each. `graphs="frozen"` replays those that exist, and captures no more.
+    Returns its argument, and raises `TypeError` if that holds no known block.
     """
+    if isinstance(graphs, str) and graphs != "frozen":
+        raise ValueError(f"graphs is {graphs!r}; expected True, False or 'frozen'")
+    if type(max_graphs) is not int or max_graphs < 1:
+        raise ValueError(f"max_graphs is {max_graphs!r}; expected a whole number of 1 or more")
     if is_disabled():
         return pipeline_or_model
     found = search.search(pipeline_or_model)
@@ -36,12 +46,12 @@ def patch(pipeline_or_model: Target, *, exact: bool = True, graphs: bool = False
             RuntimeWarning,
             stacklevel=2,
         )
-    for model, kinds in found.models.items():
+    for model in found.models:
         state = vars(model).get(MARK) or Patch()
         state.exact, state.outline = exact, 0
         state.refresh(model)
-        if graphs and kinds != {Kind.VAE}:
-            vars(model).setdefault(GRAPHS, Graphs())
+        if graphs:
+            vars(model).setdefault(GRAPHS, Graphs()).set_options(max_graphs, graphs == "frozen")
         else:
             vars(model).pop(GRAPHS, None)
     for processor in found.processors.values():

@@ -142,9 +142,15 @@ def _attempt(
     may_start = torch.is_grad_enabled() and not (step and (step.frozen or step.trains))
     if may_start and (reason := steps.gradient_obstacle(module, args, kwargs)):
         return Declined(reason)
-    if step and recipe.method == "forward" and module._modules:
-        module = direct(module)
-    return recipe.run(module, args, kwargs)
+    if not (step and recipe.method == "forward" and module._modules):
+        return recipe.run(module, args, kwargs)
+    own = direct(module)
+    if step.graphs is None or own is module or recipe.layer:
+        return recipe.run(own, args, kwargs)
+    devices = steps.devices_of(args, kwargs)
+    return step.graphs.run_block(
+        module, lambda a, k: recipe.directly(own, *a, **k), devices, args, kwargs
+    )
 
 
 def _dispatcher(cls: Any, stock: Method, name: str) -> Method:

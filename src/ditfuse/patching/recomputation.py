@@ -34,8 +34,8 @@ def earlier_step(module: nn.Module, step: Step) -> Step | None:
 
 
 def as_before(subject: object, is_hooked: bool) -> bool:
-    """Whether a hook is in the way of skipping it, or for a recomputation whether one was."""
-    step = current_step() if torch.is_grad_enabled() and not is_dynamo_compiling() else None
+    """With gradients enabled: whether a hook is in the way, or for a recomputation if one was."""
+    step = None if is_dynamo_compiling() else current_step()
     if step is None or step.hooked is None:
         return is_hooked
     if is_hooked and not step.has_ended:

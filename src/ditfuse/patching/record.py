@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
 from ditfuse.patching.recomputation import as_before
-from ditfuse.patching.skipping import FAMILIAR_CODE, REVIEWED, has_global_hooks
+from ditfuse.patching.skipping import FAMILIAR_CODE, GLOBAL_HOOKS, REVIEWED
 
 RECORD = "_ditfuse_record"
 
@@ -44,16 +44,14 @@ class _Places:
             self.holders.append(holder)
             self.names.append(name)
 
-    def any_is_set(self) -> bool:
-        return any(map(dict.get, self.holders, self.names))
-
 
 class _Survey:
     """One look at a block. It holds no module, and no weight but through a module's own dicts."""
 
     def __init__(self, block: nn.Module) -> None:
         self.parts, self.code, self.detours = _Places(), _Places(), _Places()
-        self.backward_hooks = _Places()
+        self.with_gradients = _Places()
+        """The detours, and the backward hooks."""
         self.containers: list[dict[str, Any]] = []
         self._kept: list[object] = []
         """An id stands for its object only while that lives. A module says when it dies."""
@@ -63,6 +61,8 @@ class _Survey:
         self.direct = direct if self._is_known else None
         pairs = dict.fromkeys(zip(self.code.holders, self.code.names))
         self.code.holders, self.code.names = [own for own, _ in pairs], [name for _, name in pairs]
+        self.with_gradients.holders += self.detours.holders
+        self.with_gradients.names += self.detours.names
         self.found = self.look()
 
     def look(self) -> tuple[list[Any], ...]:
@@ -86,7 +86,7 @@ class _Survey:
         own, cls = vars(module), type(module)
         self._watch_code(cls, "__call__")
         self.detours.add(own, _HOOKS)
-        self.backward_hooks.add(own, _BACKWARD_HOOKS)
+        self.with_gradients.add(own, _BACKWARD_HOOKS)
         if is_class_forward(own.get("forward"), module):  # A removed hook leaves that behind.
             self._keep(own, "forward")
         else:
@@ -165,9 +165,10 @@ def direct(block: nn.Module) -> Any:
         if not record or record.block() is not block:
             record = block.__dict__[RECORD] = Record(block)
         survey = record.renew(block)
-    is_hooked = survey.direct is None or has_global_hooks() or survey.detours.any_is_set()
-    if torch.is_grad_enabled():
-        is_hooked = as_before(record, is_hooked or survey.backward_hooks.any_is_set())
+    places = survey.with_gradients if torch.is_grad_enabled() else survey.detours
+    is_hooked = any(GLOBAL_HOOKS) or any(map(dict.get, places.holders, places.names))
+    if places is survey.with_gradients:
+        is_hooked = as_before(record, is_hooked or survey.direct is None)
     return block if is_hooked or survey.direct is None else survey.direct
 
 

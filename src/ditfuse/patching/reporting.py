@@ -35,11 +35,13 @@ class Report:
     replayed: int = 0
     """The steps that were replayed as CUDA graphs."""
     unreplayed: dict[str, int] = field(default_factory=dict)
-    """The steps that `graphs=True` could not replay, by cause."""
+    """The steps and blocks that `graphs=True` could not replay, by cause."""
     offloaded: dict[str, str] = field(default_factory=dict)
     """Under `offload`, the plan of each part's latest call."""
     budget: int | None = None
     """The bytes of GPU memory that `offload` works within."""
+    replayed_blocks: int = 0
+    """The calls of blocks and of a VAE's tiles that were replayed on their own."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report(**state)))  # An earlier release stored fewer fields.
@@ -56,12 +58,12 @@ class Report:
             lines.append(
                 "  Nothing has run yet, or only inside a torch.compile of the whole model."
             )
-        if len(self.parts) > 1 or self.replayed:
+        if len(self.parts) > 1 or self.replayed or self.replayed_blocks:
             lines += ["Parts", *(f"  {name}: {status}" for name, status in self.parts.items())]
         if self.budget is not None:
             plans = (f"  {name}: {plan}" for name, plan in self.offloaded.items())
             lines += [f"Offloaded within {in_gib(self.budget)}", *plans]
-        sections = {"Steps not replayed": self.unreplayed, "Modules left as stock": self.unpatched}
+        sections = {"Not replayed": self.unreplayed, "Modules left as stock": self.unpatched}
         for title, counts in sections.items():
             if counts:
                 lines += [title, *(f"  {count} × {reason}" for reason, count in counts.items())]
@@ -95,8 +97,10 @@ def report(pipeline_or_model: object, *, reset: bool = False) -> Report:
     statuses |= {name: _status(own, [own]) for name, own in found.processors.items()}
     reasons = dict((calls.reasons + unpatched).most_common())
     tenancies = {name: held for name, part in parts.items() if (held := tenancy_of(part))}
+    steps, blocks = _replays_of(known)
     result = Report(
-        *(calls.fused, reasons, dict(unpatched), statuses, _replays_of(known), dict(unreplayed)),
+        *(calls.fused, reasons, dict(unpatched), statuses, steps, dict(unreplayed)),
+        replayed_blocks=blocks,
         offloaded={name: own.tenant.plan for name, own in tenancies.items()},
         budget=next((own.budget.nbytes for own in tenancies.values()), None),
     )
@@ -104,7 +108,8 @@ def report(pipeline_or_model: object, *, reset: bool = False) -> Report:
         if MARK in own:
             own[MARK].tally = Tally()
         if GRAPHS in own:
-            own[GRAPHS].replayed, own[GRAPHS].reasons = 0, Counter()
+            own[GRAPHS].replayed = own[GRAPHS].replayed_blocks = 0
+            own[GRAPHS].reasons = Counter()
     return result
 
 
@@ -118,18 +123,22 @@ def _calls_of(parts: list[Any]) -> Tally | None:
     return total if patches else None
 
 
-def _replays_of(parts: list[Any]) -> int:
-    return sum(vars(part)[GRAPHS].replayed for part in parts if GRAPHS in vars(part))
+def _replays_of(parts: list[Any]) -> tuple[int, int]:
+    """Of steps, and of blocks."""
+    found = [vars(part)[GRAPHS] for part in parts if GRAPHS in vars(part)]
+    return sum(own.replayed for own in found), sum(own.replayed_blocks for own in found)
 
 
 def _unreplayed(model: nn.Module) -> dict[str, int]:
     graphs = vars(model).get(GRAPHS)
     if graphs is None:
         return {}
+    if graphs.whole or vars(model)[MARK].decodes:
+        return graphs.reasons
     if not search.is_library_model(type(model)):
-        return {"only a model of diffusers or transformers has steps to replay": 1}
-    if not (graphs.reasons or forwards.reaches_ours(model)):
-        return {"other code has wrapped its forward": 1}
+        return {"only a model of diffusers or transformers has whole steps": 1, **graphs.reasons}
+    if not forwards.reaches_ours(model):
+        return {"other code has wrapped its forward": 1, **graphs.reasons}
     return graphs.reasons
 
 
@@ -139,7 +148,8 @@ def _status(part: Any, known: list[Any]) -> str:
         return f"{kind}, skipped, because no recipe knows it"
     if (calls := _calls_of(known)) is None:
         return f"{kind}, not patched"
-    replays = f", {count} steps replayed" if (count := _replays_of(known)) else ""
+    counts = zip(_replays_of(known), ("steps", "blocks"))
+    replays = "".join(f", {count} {name} replayed" for count, name in counts if count)
     return f"{kind}, {calls.fused} fused calls, {calls.fallback} fallbacks{replays}"
 
 

@@ -6,6 +6,7 @@ from itertools import repeat
 from types import ModuleType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules.module import (
@@ -23,6 +24,13 @@ FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
 ALL_REVIEWED: list["Reviewed"] = []
 REVIEWED: dict[object, "Reviewed"] = {}
 """Each class whose forward has been read."""
+
+GLOBAL_HOOKS = (
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+)
 
 _CALL, _CALL_IMPL = nn.Module.__call__, nn.Module._call_impl
 
@@ -137,22 +145,13 @@ def class_of(module: object) -> type:
     return bases[1] if is_sharded and "forward" not in vars(cls) else cls
 
 
-def has_global_hooks() -> bool:
-    return bool(
-        _global_forward_hooks
-        or _global_forward_pre_hooks
-        or _global_backward_hooks
-        or _global_backward_pre_hooks
-    )
-
-
 def has_torch_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or has_global_hooks()
+        or any(GLOBAL_HOOKS)
     )
 
 
@@ -185,6 +184,6 @@ def may_skip(module: nn.Module, stock_class: Any) -> bool:
         return False
     if (reviewed := REVIEWED.get(stock_class)) is None or module._compiled_call_impl:
         return False
-    if stock_class.forward is reviewed.sole and "forward" not in module.__dict__:
-        return not as_before(module, has_torch_hooks(module))
-    return not as_before(module, is_altered(module))
+    is_plain = stock_class.forward is reviewed.sole and "forward" not in module.__dict__
+    is_hooked = has_torch_hooks(module) if is_plain else is_altered(module)
+    return not (as_before(module, is_hooked) if torch.is_grad_enabled() else is_hooked)

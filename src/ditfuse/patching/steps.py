@@ -5,7 +5,8 @@ It decides once whether anything can be fused. If not, every module runs its sto
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, FunctionType
 from typing import Any
 from weakref import WeakSet
 
@@ -76,13 +77,15 @@ def run(
     if torch.is_grad_enabled() and not reason:
         gradients = gradient_obstacle(module, args, kwargs)
         reason = None if patch.trains else gradients
-    graphs = _graphs_of(module) if whole and outer.fusing is None else None
+    model = module if whole else patch.model()
+    graphs = _graphs_of(model) if model is not None and outer.fusing is None else None
     if graphs and gradients and not reason:
         graphs.refuse(gradients)
         graphs = None
 
     def step(args: Arguments, kwargs: Keywords) -> Any:
-        with within(memo={}), compiling_side_by_side() if whole else contextlib.nullcontext():
+        memo = dict(current_step().memo or {}) if graphs else {}  # A graph's may hold its scalings.
+        with within(memo=memo), compiling_side_by_side() if whole else contextlib.nullcontext():
             return method(module, *args, **kwargs)
 
     tally, totals = Tally(), (patch.tally, *filter(None, [outer.watching]))
@@ -93,10 +96,16 @@ def run(
         "frozen": torch.is_grad_enabled() and not (gradients or reason),
         "trains": patch.trains,
         "hooked": WeakSet[object]() if gradients else None,
-        "replayable": graphs is not None or outer.replayable,
+        "replayable": outer.replayable,
     }
     later = Step(outer.backend, tally=patch.tally, has_ended=True, divert=outer.divert, **lasting)
-    now = {"tally": tally, "operators": settings.operators(), "has_ended": False, "later": later}
+    now = {
+        "tally": tally,
+        "operators": settings.operators(),
+        "has_ended": False,
+        "later": later,
+        "graphs": None,
+    }
     try:
         with within(**lasting, **now):
             if reason:
@@ -106,9 +115,12 @@ def run(
                 return method(module, *args, **kwargs)
             if whole:
                 patch.refresh(module)
-            result = (
-                graphs.run(module, step, devices, args, kwargs) if graphs else step(args, kwargs)
-            )
+            if graphs is None or (patch.decodes and not getattr(model, "use_tiling", False)):
+                result = step(args, kwargs)
+            elif whole and not patch.decodes:
+                result = graphs.run_step(module, step, devices, patch.trains, args, kwargs)
+            else:
+                result = graphs.run_in_blocks(model, step, args, kwargs)
     finally:
         for total in totals:
             total.add(tally)
@@ -120,7 +132,7 @@ def run(
 def _graphs_of(model: nn.Module) -> Any:
     graphs = model.__dict__.get(GRAPHS)
     if graphs and not graphs.serves(model):
-        graphs = model.__dict__[GRAPHS] = type(graphs)()
+        graphs = model.__dict__[GRAPHS] = type(graphs)(graphs.most, graphs.frozen)
     return graphs
 
 
@@ -131,12 +143,30 @@ def _warn_once(patch: Any, model: nn.Module, reason: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _beneath_the_lora_scale(stock: Any, wrap: Callable[[Method], Method]) -> Method:
+    """diffusers scales a model's LoRAs around its forward. No replay may skip that."""
+    if not stock.__code__.co_filename.endswith("peft_utils.py"):
+        return wrap(stock)
+    cells = (
+        CellType(wrap(cell.cell_contents)) if cell.cell_contents is stock.__wrapped__ else cell
+        for cell in stock.__closure__
+    )
+    return FunctionType(stock.__code__, stock.__globals__, closure=tuple(cells))
+
+
 def entry(cls: type, stock: Method, name: str) -> Method:
     """A model's entry method. It keeps the count going while blocks run compiled."""
+
+    def as_a_step(method: Method) -> Method:
+        return lambda self, /, *args, **kwargs: run(
+            vars(self)[MARK], method, self, args, kwargs, True
+        )
+
+    stepping = _beneath_the_lora_scale(stock, as_a_step)
 
     def step(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if MARK not in self.__dict__ or torch.compiler.is_compiling():
             return stock(self, *args, **kwargs)
-        return run(self.__dict__[MARK], stock, self, args, kwargs, whole=True)
+        return stepping(self, *args, **kwargs)
 
     return step

@@ -25,10 +25,14 @@ def twin(tensor: Tensor) -> Tensor:
 
 def fill(target: Tensor, source: Tensor) -> Tensor:
     """Copies into a twin. `copy_` would refuse one whose elements overlap, as expanded ones do."""
+    if source.is_contiguous():
+        return target.copy_(source)
     line = (_span(source.shape, source.stride()),), (1,)
     target.as_strided(*line).copy_(source.as_strided(*line))
     return target
 
 
 def copy_of(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and not (tensor.data_ptr() % VECTOR_BYTES or tensor.requires_grad):
+        return tensor.clone()
     return fill(twin(tensor), tensor.detach())

@@ -97,11 +97,13 @@ class Operator:
         if route.launch is None:
             return self._without_launch(route, fields, outs)
 
-        if not route.neighbours:  # No output was given.
-            return route.run(addresses, step.tally)
-
         if route.writes_only_outs:  # Their addresses are in the list already.
             results: list[Any] = list(outs)
+        elif not route.neighbours:  # No output was given. `route.run` would cost a frame.
+            results = []
+            for allocate in route.allocators:
+                results.append(result := allocate())
+                addresses.append(_address(result))
         else:
             results = []
             del addresses[route.inputs :]
@@ -109,7 +111,8 @@ class Operator:
                 results.append(result := allocate() if out is None else out)
                 addresses.append(_address(result))
         route.launch(addresses)
-        torch._C._increment_version(results)  # Autograd must learn that these buffers changed.
+        if route.neighbours:  # Autograd must learn that the caller's buffers changed.
+            torch._C._increment_version(results)
         if step.tally is not None:
             step.tally.fused += 1
         return results

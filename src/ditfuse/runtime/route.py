@@ -85,11 +85,8 @@ class Route:
 
     def run(self, addresses: list[int], tally: Tally | None) -> list[Tensor]:
         """Launches with new results, given the inputs' addresses."""
-        results = []
-        for allocate in self.allocators:
-            results.append(result := allocate())
-            addresses.append(result.data_ptr())
-        self.launch(addresses)  # type: ignore[misc]
+        results = [allocate() for allocate in self.allocators]
+        self.launch([*addresses, *map(Tensor.data_ptr, results)])  # type: ignore[misc]
         if tally is not None:
             tally.fused += 1
         return results

@@ -47,6 +47,8 @@ class Step(NamedTuple):
     """The `Step` in which its backward pass and its recomputations run, maybe in another thread."""
     replayable: bool = False
     """It may become a CUDA graph, whose launches cost the host nothing."""
+    graphs: Any = None
+    """The model's `Graphs`, while its blocks are to be replayed one by one."""
     operators: Hashable = None
     """`settings.operators()`, which such a call reads once."""
     memo: dict[Any, Any] | None = None

@@ -1,6 +1,8 @@
 """Without a GPU, a model of a CUDA graph stands in: it repeats operators, and runs no Python."""
 
 import contextlib
+import functools
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ditfuse.patching.replay import gpu
+from ditfuse.patching.replay import gpu, recording
 from ditfuse.runtime.buffers import fill
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting_apart
@@ -48,10 +50,19 @@ class Recorder(TorchDispatchMode):
                     fill(kept, new) if kept.stride() == new.stride() else kept.copy_(new)
 
 
-class ModelledGpu:
-    device = torch.device("cpu")
+def zeroed(size, device):
+    """Unlike a capture, the model computes, and must not be given a wild index."""
+    return torch.UntypedStorage.from_buffer(bytes(size), dtype=torch.uint8)
 
-    def turn(self, buffers):
+
+class ModelledGpu:
+    def __init__(self, device):
+        self.device, self.lock = device, threading.RLock()
+
+    def current_stream(self):
+        return 0
+
+    def turn(self):
         return contextlib.nullcontext()
 
     def syncs(self):
@@ -77,7 +88,8 @@ def no_model_of_a_gpu():
 def _replaying(request, monkeypatch):
     has_gpu = torch.cuda.is_available()
     if not (has_gpu or "no_model_of_a_gpu" in request.fixturenames):
-        monkeypatch.setattr(gpu, "gpu_of", lambda device: ModelledGpu())
+        monkeypatch.setattr(gpu, "gpu_of", functools.cache(ModelledGpu))
+        monkeypatch.setattr(recording, "UntypedStorage", zeroed)
     with torch.no_grad(), backend("auto" if has_gpu else "torch"):
         yield
 

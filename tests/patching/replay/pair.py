@@ -12,8 +12,10 @@ from tests.support.bits import assert_same_bits
 class Pair(Rig):
     """Each step has new latents, so that a replay of old ones would show."""
 
-    def __init__(self, device, name="flux2"):
-        super().__init__(SAMPLES[name].small(), device)
+    def __init__(self, device, name="flux2", blocks=1):
+        super().__init__(
+            SAMPLES[name].small().shallow(blocks) if blocks > 1 else SAMPLES[name].small(), device
+        )
         patch(self.twin, graphs=True)
         self.stock(**self.inputs)  # PyTorch's first attention changes its order of backends.
 
@@ -26,6 +28,10 @@ class Pair(Rig):
             assert_same_bits(*(tensors_of(model(**inputs)) for model in (self.twin, self.stock)))
         print(report(self.twin).unreplayed)
         return report(self.twin).replayed - before
+
+    @property
+    def replayed_blocks(self):
+        return report(self.twin).replayed_blocks
 
     def change(self, edit):
         for model in (self.stock, self.twin):

@@ -16,7 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ditfuse.models.denoisers import flux2
 from ditfuse.patching.forwards import GRAPHS
 from ditfuse.patching.patcher import patch, unpatch
-from ditfuse.patching.replay import graphs
+from ditfuse.patching.replay import gpu as gpus
+from ditfuse.patching.replay import unit
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import current_step
@@ -31,8 +32,8 @@ def attention(model):
     return model.transformer_blocks[0].attn
 
 
-def add_lora(model, name="default", rank=2):
-    config = LoraConfig(r=rank, target_modules=["to_q", "to_v"], init_lora_weights=False)
+def add_lora(model, name="default", rank=2, **options):
+    config = LoraConfig(r=rank, target_modules=["to_q", "to_v"], init_lora_weights=False, **options)
     model.add_adapter(config, name)
 
 
@@ -41,6 +42,7 @@ def test_from_the_third_step_on_it_replays_and_counts_as_before(device, name, mo
     monkeypatch.setattr(
         "ditfuse.runtime.backlog.PATIENCE", 0
     )  # So the first step counts all calls.
+    monkeypatch.setattr("ditfuse.models.parts.norms.SMALL", 0)
     pair = Pair(device, name)
     assert pair.steps(1) == 0
     once = report(pair.twin)
@@ -84,13 +86,16 @@ def test_a_replay_is_never_stale(pair, change):
     before = pair.stock(**pair.inputs)[0]
     pair.change(CHANGES[change])
     assert change == "its fusing" or not torch.equal(pair.stock(**pair.inputs)[0], before)
-    assert pair.steps(4) == {"a weight's values": 4, "a hook": 0}.get(change, 1)
+    assert pair.steps(4) == {
+        "a weight's values": 4,
+        "a hook": 0,
+        "its scale": 4,
+        "its switch": 2,
+    }.get(change, 1)
 
 
 def test_python_arguments_have_graphs_of_their_own(pair):
-    pair.change(add_lora)
-    counts = [pair.steps(3, joint_attention_kwargs={"scale": s}) for s in (0.5, 0.25, 0.5)]
-    assert counts == [1, 1, 3]
+    assert [pair.steps(3, return_dict=own) for own in (True, False, True)] == [1, 1, 3]
 
 
 def test_attention_backends_and_pytorchs_settings(pair, monkeypatch):
@@ -164,33 +169,23 @@ def test_an_argument_that_may_change_unseen(pair):
 
 
 def test_a_replay_with_other_bits_is_not_kept(pair, monkeypatch):
-    run = graphs.Recording.run
-    monkeypatch.setattr(graphs.Recording, "run", lambda *call: (-run(*call)[0],))
+    run = unit.Recording.run
+    monkeypatch.setattr(unit.Recording, "run", lambda *call: (-run(*call)[0],))
     assert pair.steps(4) == 0 and "does not give the bits" in pair.reason()
 
 
-def test_the_number_of_graphs_is_bounded_and_captures_that_do_not_pay_get_rarer(pair, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
-    made, record = weakref.WeakSet(), graphs.Recording
-    captures = []
-
-    class Counted(record):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            made.add(self), captures.append(1)
-
-    monkeypatch.setattr(graphs, "Recording", Counted)
-    for _ in range(10):
-        for height in (2, 3, 4, 5):
-            pair.steps(1, **pair.sized(height))
-    assert len(made) == 2 and len(captures) <= 6
-    assert "keep changing" in pair.reason()
+def test_captures_that_do_not_pay_get_rarer(pair):
+    replayed = []
+    for turn in range(3):
+        pair.change(lambda model, turn=turn: setattr(model.norm_out.norm, "eps", 0.1 * turn + 0.1))
+        replayed.append(pair.steps(4))
+    assert replayed == [2, 1, 0] and "keep changing" in pair.reason()
 
 
 @pytest.mark.parametrize("how", ["unpatch", "patch again", "del"])
 def test_graphs_are_freed_at_once(pair, how):
     assert pair.steps(3) == 1
-    (recording,) = map(weakref.ref, vars(pair.twin)[GRAPHS]._known.values())
+    (recording,) = map(weakref.ref, vars(pair.twin)[GRAPHS].whole.recordings.values())
     gc.disable()
     try:
         {"unpatch": unpatch, "patch again": patch, "del": lambda _: vars(pair).pop("twin")}[how](
@@ -280,7 +275,7 @@ def test_a_host_sync_is_found_before_it_can_break_a_capture(pair, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_broken_capture_leaves_pytorch_usable(pair):
-    gpu = graphs.gpus.gpu_of(torch.device("cuda", torch.cuda.current_device()))
+    gpu = gpus.gpu_of(torch.device("cuda", torch.cuda.current_device()))
     with pytest.raises(RuntimeError):
         gpu.capture(lambda: torch.ones(1, device="cuda").item(), None)
     assert pair.steps(4) == 2
@@ -289,5 +284,5 @@ def test_a_broken_capture_leaves_pytorch_usable(pair):
 @pytest.mark.gpu
 def test_graphs_share_one_pool(pair):
     assert [pair.steps(3, **pair.sized(height)) for height in (3, 4)] == [1, 1]
-    first, second = (r.graph.pool for r in vars(pair.twin)[GRAPHS]._known.values())
+    first, second = (r.graph.pool for r in vars(pair.twin)[GRAPHS].whole.recordings.values())
     assert first == second

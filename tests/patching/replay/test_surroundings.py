@@ -15,7 +15,7 @@ from torch import nn
 from ditfuse.models.denoisers import flux2
 from ditfuse.patching.forwards import GRAPHS
 from ditfuse.patching.patcher import patch, unpatch
-from ditfuse.patching.replay import code, gpu, graphs
+from ditfuse.patching.replay import code, gpu, unit
 from ditfuse.patching.reporting import report
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.patching.replay.pair import Pair
@@ -100,9 +100,9 @@ def test_another_implementation_of_flash_attention_has_its_own_graph(pair, monke
 
 
 def test_a_capture_that_failed_is_tried_again_later(pair, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_PATIENCE", 3)
+    monkeypatch.setattr(unit, "MOST_PATIENCE", 3)
     with monkeypatch.context() as colliding:
-        colliding.setattr(graphs.Recording, "run", lambda *call: 1 / 0)
+        colliding.setattr(unit.Recording, "run", lambda *call: 1 / 0)
         assert pair.steps(2) == 0 and "its capture failed" in pair.reason()
     assert pair.steps(6) == 2
 
@@ -118,7 +118,7 @@ FREEING = {
 def test_old_weights_and_the_graphs_are_freed_when_stock_frees_them(pair, how):
     assert pair.steps(3) == 1
     storage = weakref.ref(pair.twin.proj_out.weight.untyped_storage())
-    (recording,) = map(weakref.ref, vars(pair.twin)[GRAPHS]._known.values())
+    (recording,) = map(weakref.ref, vars(pair.twin)[GRAPHS].whole.recordings.values())
     gc.disable()
     try:
         FREEING[how](pair.twin)
@@ -137,7 +137,7 @@ def test_an_fp8_model_that_moves_to_the_cpu_leaves_nothing_on_the_gpu(pair):
     after = []
     for _ in range(2):  # The first capture of a process makes cuBLAS's workspace.
         assert pair.steps(6) > 0
-        pool = next(iter(vars(pair.twin)[GRAPHS]._known.values())).graph.pool
+        pool = next(iter(vars(pair.twin)[GRAPHS].whole.recordings.values())).graph.pool
         weights = sum(w.qdata.nbytes for w in pair.twin.parameters() if hasattr(w, "qdata"))
         before = held()
         pair.twin.to("cpu")

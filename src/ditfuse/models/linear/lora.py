@@ -14,12 +14,13 @@ from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, p
 from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.replay.adapters import scalings_in_memory
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.launch import VECTOR_BYTES
-from ditfuse.runtime.step import may_need_gradients
+from ditfuse.runtime.step import current_step, may_need_gradients
 
-Product = tuple[Tensor, Tensor, int, float]
+Product = tuple[Tensor, Tensor, int, Any]
 """An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
 
 
@@ -78,7 +79,19 @@ def _with_products(y: Tensor, waiting: list[Product], ours: bool) -> Tensor:
     downs, ups, ranks, scalings = zip(*waiting)
     waiting.clear()
     down, up = (torch.cat(downs, -1), torch.cat(ups, -1)) if len(ups) > 1 else (downs[0], ups[0])
-    return LOW_RANK((y, down, up, ranks, scalings), (y if ours else None,))[0]
+    factors = None
+    if isinstance(scalings[0], Tensor):
+        factors = torch.stack(scalings) if len(scalings) > 1 else scalings[0][None]
+        scalings = (1.0,) * len(ranks)
+    return LOW_RANK((y, down, up, ranks, scalings, factors, False), (y if ours else None,))[0]
+
+
+def _added(y: Tensor, product: Tensor, scaling: Any, stands_for_a_number: bool) -> Tensor:
+    """`y + product * scaling`."""
+    is_scalar = not isinstance(scaling, Tensor) or (scaling.is_cuda and scaling.dim() == 0)
+    if stands_for_a_number or (is_scalar and {y.dtype, product.dtype} <= {*KERNEL_DTYPES}):
+        return gated(y, product, scaling, numbers="gate" * stands_for_a_number)
+    return y + product * scaling
 
 
 @Recipe(
@@ -105,8 +118,12 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     )
     trains = may_need_gradients()
     making = making_of(x) if trains and len(adapters) == 1 else None
-    waiting: list[Product] = []
-    room, is_tiny = MOST_RANKS, y.numel() < FEWEST_ROWS * y.shape[-1]
+    is_usual = dtype in KERNEL_DTYPES and current_step().replayable
+    is_usual = is_usual and all(ups[name].weight.dtype in KERNEL_DTYPES for name in adapters)
+    in_memory = scalings_in_memory(layer, adapters) if is_usual else {}
+    # Only a graph's launches are free, and a small kernel does not pay for any other.
+    is_small = y.numel() < FEWEST_ROWS * y.shape[-1] or (trains and not kernel_pays(y))
+    waiting, room = list[Product](), MOST_RANKS
     for name in adapters:
         up, scaling = ups[name], layer.scaling[name]
         dropout, wanted = dropouts[name], downs[name].weight.dtype
@@ -117,24 +134,28 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         down = (
             _projected_down(downs[name], dropout, x, making) if making else downs[name](dropout(x))
         )
-        if is_tiny or (trains and not kernel_pays(y)):  # A kernel would not pay for its launch.
+        if is_small and not in_memory:
             y = y + up(down) * scaling
             continue
-        if type(scaling) in (float, int) and (weight := _plain_factor(up, down, y)) is not None:
-            rank = down.shape[-1]
-            if trains:  # Side by side, their gradients would be slices, which changes later bits.
-                (y,) = LOW_RANK((y, down, weight, (rank,), (scaling,)), (None,))
-                continue
+        is_number, rank = type(scaling) in (float, int), down.shape[-1]
+        # A compiled hot-swap keeps its scalings in tensors.
+        is_scalar = type(scaling) is Tensor and scaling.is_cuda and scaling.dim() == 0
+        weight = _plain_factor(up, down, y) if is_number or is_scalar else None
+        if weight is not None and is_number and not trains:
             room -= (size := padded(rank))
             if room < 0 and waiting:
                 y, ours, room = _with_products(y, waiting, ours), True, MOST_RANKS - size
-            waiting.append((down, weight, rank, scaling))
+            waiting.append((down, weight, rank, in_memory.get(name, scaling)))
             continue
-        y, product = _with_products(y, waiting, ours), up(down)
-        # A compiled hot-swap keeps its scalings in tensors.
-        usual = not isinstance(scaling, Tensor) or (scaling.is_cuda and scaling.dim() == 0)
-        usual = usual and y.dtype in KERNEL_DTYPES and product.dtype in KERNEL_DTYPES
-        y, ours = gated(y, product, scaling) if usual else y + product * scaling, True
+        y = _with_products(y, waiting, ours)
+        if weight is not None and is_number:  # Side by side, their gradients would be slices.
+            (y,) = LOW_RANK((y, down, weight, (rank,), (scaling,), None, False), (None,))
+        elif weight is not None and scaling.dtype == torch.float32 and not trains:
+            call = y, down, weight, (rank,), (1.0,), scaling[None], True
+            (y,) = LOW_RANK(call, (y if ours else None,))
+        else:
+            y = _added(y, up(down), in_memory.get(name, scaling), name in in_memory)
+        ours = True
     y = _with_products(y, waiting, ours)
     return y if y.dtype == dtype else y.to(dtype)
 

@@ -31,7 +31,6 @@ def _layer_norm(module: Any, input: Tensor) -> Tensor:
 
 Reviewed(nn, "LayerNorm", reviewed="9c0098cf", quickly=_layer_norm)
 Reviewed(nn, "RMSNorm", reviewed="70bf1466")
-_read_torch_rms = READERS[nn.RMSNorm.__module__, "RMSNorm"]
 
 
 def kernel_pays(x: Tensor) -> bool:
@@ -63,22 +62,11 @@ def _as_pytorch_takes_it(norm: Norm, x: Tensor, dtype: torch.dtype) -> Norm | No
     return norm
 
 
-def _suits_kernels(norm: Norm, x: Tensor) -> bool:
-    weight, bias = norm.weight, norm.bias
-    return (
-        norm.width == x.shape[-1]
-        and x.dtype in KERNEL_DTYPES
-        and (weight is None or weight.dtype in KERNEL_DTYPES)
-        and (bias is None or bias.dtype in KERNEL_DTYPES)
-        and (x.is_cuda or x.device.type != "npu")  # NPUs have norms of their own.
-    )
-
-
-def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
+def _of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
     """For `F.rms_norm(x.float(), weight)`, whose result is then rounded in that way."""
-    found = _as_pytorch_takes_it(norm, x, torch.float32) if _suits_kernels(norm, x) else None
-    weight, is_widened = norm.weight, norm.rounding == "fp32" != rounding
-    if is_widened and may_need_gradients() and needed(weight) and weight.itemsize < 4:  # type: ignore[union-attr]
+    found, weight = _as_pytorch_takes_it(norm, x, torch.float32), norm.weight
+    is_widened = norm.rounding == "fp32" != rounding and weight is not None and weight.itemsize < 4
+    if is_widened and needed(weight) and may_need_gradients():
         return None  # The reference would sum that gradient with PyTorch's kernel for 16 bits.
     norm.rounding = rounding
     return found
@@ -86,18 +74,18 @@ def of_floats(norm: Norm, x: Tensor, rounding: str) -> Norm | None:
 
 def upcasting(module: nn.Module, x: Tensor, rounding: str) -> Norm | None:
     """The norm that gives `module(x.float())` for torch's RMSNorm, if a kernel may do that."""
-    module = borrowed(module, x.device) if "forward" in module.__dict__ else module
-    norm = _read_torch_rms(module) if may_skip(module, nn.RMSNorm) else None
-    norm = norm and of_floats(norm, x, rounding)
-    if norm is None:
-        note_called(module)
-    return norm
+    if module.__class__ is nn.RMSNorm:
+        return fusable(module, x, of_floats=rounding)
+    note_called(module)
+    return None
 
 
-def fusable(module: nn.Module, x: Tensor, upcast: bool = False, own: bool = False) -> Norm | None:
+def fusable(
+    module: nn.Module, x: Tensor, upcast: bool = False, own: bool = False, of_floats: str = ""
+) -> Norm | None:
     """The norm for a kernel to apply to `x`, or to `x.float()` with `upcast`, or else None.
 
-    `own` says that this is the module's own call, so that nothing is skipped.
+    `own` says that this is the module's own call, so that nothing is skipped. NPUs have their own.
     """
     cls = module.__class__
     reader = READERS.get((cls.__module__, cls.__name__))
@@ -105,10 +93,16 @@ def fusable(module: nn.Module, x: Tensor, upcast: bool = False, own: bool = Fals
         module = borrowed(module, x.device)
     norm = reader(module) if reader and (own or may_skip(module, cls)) else None
     upcasts = norm is not None and norm.rounding == "fp32"
-    if norm is None or not _suits_kernels(norm, x):
+    if norm is None or not (
+        norm.width == x.shape[-1]
+        and x.dtype in KERNEL_DTYPES
+        and (norm.weight is None or norm.weight.dtype in KERNEL_DTYPES)
+        and (norm.bias is None or norm.bias.dtype in KERNEL_DTYPES)
+        and (x.is_cuda or x.device.type != "npu")
+    ):
         norm = None
-    elif norm.plus_one:  # Such a module upcasts its input itself.
-        norm = of_floats(norm, x, "output")
+    elif of_floats or norm.plus_one:  # A module with 1 + weight upcasts its input itself.
+        norm = _of_floats(norm, x, of_floats or "output")
     elif norm.rounding == "output":
         norm = _as_pytorch_takes_it(norm, x, x.dtype)
     elif reader is read_written_out and norm.weight.dtype != x.dtype:  # type: ignore[union-attr]

@@ -32,10 +32,9 @@ def _versions(*values: object) -> list[int]:
 
 
 def remakable(y: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Notes that y is `make(*arguments)`. A small one is not worth the host's time."""
+    """Notes that y is `make(*arguments)`, if that is worth the host's time. y needs a gradient."""
     if (
-        y.requires_grad
-        and kernel_pays(y)
+        kernel_pays(y)
         and may_need_gradients()
         and not saves_through_hooks()
         and not any(isinstance(own, Tensor) and own.is_inference() for own in arguments)
@@ -46,7 +45,8 @@ def remakable(y: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor
 
 def made(make: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`make(*arguments)`, which must not depend on autocast."""
-    return remakable(make(*arguments), make, *arguments)
+    y = make(*arguments)
+    return remakable(y, make, *arguments) if y.requires_grad else y
 
 
 def making_of(x: Tensor) -> Making | None:

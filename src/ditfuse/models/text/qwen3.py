@@ -15,7 +15,7 @@ from ditfuse.models.parts.mlp import gated_silu
 from ditfuse.models.parts.norms import absorb, norm_alone
 from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QK_NORM_ROPE, head_fields
-from ditfuse.ops.norm import READERS, normalised_dtype, read_written_out
+from ditfuse.ops.norm import READERS, read_written_out
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
@@ -53,14 +53,14 @@ def mlp(module: Any, x: Floats) -> Tensor | Declined:
 def _rotated_heads(stock: Any, attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """q, k and v as `[B, H, S, d]`."""
     heads, rope = (-1, attn.head_dim), Rope(cos, sin, "half")
-    q, q_norm = absorb(attn.q_norm, attn.q_proj(x).unflatten(-1, heads))
-    k, k_norm = absorb(attn.k_norm, attn.k_proj(x).unflatten(-1, heads))
-    v = attn.v_proj(x).unflatten(-1, heads)
+    q, q_norm = absorb(attn.q_norm, torch.unflatten(attn.q_proj(x), -1, heads))
+    k, k_norm = absorb(attn.k_norm, torch.unflatten(attn.k_proj(x), -1, heads))
+    v = torch.unflatten(attn.v_proj(x), -1, heads)
     batch, tokens, _, size = q.shape
     usual = cos.shape == sin.shape in ((1, tokens, size), (batch, tokens, size))
-    if usual and cos.dtype == sin.dtype and Stream(q, k, v, q_norm, k_norm, rope).result_dtype():
-        # Under autocast, the tables may be wider than the projections.
-        dtype = torch.promote_types(cos.dtype, normalised_dtype(q.dtype, q_norm))
+    dtype = Stream(q, k, v, q_norm, k_norm, rope).result_dtype() if usual else None
+    if dtype and cos.dtype == sin.dtype:
+        dtype = torch.promote_types(cos.dtype, dtype)  # Under autocast, the tables may be wider.
         call = head_fields(q, k, None, q_norm, k_norm, rope, dtype)
         return [y.transpose(1, 2) for y in (*QK_NORM_ROPE(call, (None, None)), v)]
     q, k = normalised(q, q_norm).transpose(1, 2), normalised(k, k_norm).transpose(1, 2)

@@ -24,7 +24,7 @@ from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, Recipe, note, note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.gradients import NEEDED
-from ditfuse.runtime.step import may_need_gradients
+from ditfuse.runtime.step import current_step, may_need_gradients
 
 Restatement = Callable[..., Declined | None]
 
@@ -82,7 +82,7 @@ def layer(
                 return Declined("it is being traced")
             if may_need_gradients():
                 return Declined(NEEDED)
-            if if_small and args[0].numel() < LARGE:
+            if if_small and args[0].numel() < LARGE and not current_step().replayable:
                 return if_small(module, *args, **kwargs)
             x = Map(args[0])
             if not x.suits_kernels:

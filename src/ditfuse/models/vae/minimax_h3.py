@@ -14,7 +14,7 @@ from ditfuse.models.parts.norms import upcasting
 from ditfuse.models.vae import layers
 from ditfuse.models.vae.layers import UNKNOWN_PARAMETERS, layer, pad, through, through_each
 from ditfuse.models.vae.maps import Map
-from ditfuse.models.vae.minimax_h3_tiles import decode_picture, decode_video
+from ditfuse.models.vae.minimax_h3_tiles import blend, decode_picture, decode_video
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.call import RESIDUAL_MODULATE, row_fields
@@ -150,6 +150,7 @@ def family(stock: ModuleType, video: bool) -> Family:
             reviewed="8c5381fb",
         )(group_norm),
         attention_recipe(functools.partial(attention, stock)),
+        Recipe(stock, model, method="_blend", inherited=True, reviewed="16f8e1e8")(blend),
         shared.swiglu_layer,
     ]
     return Family([decode(decode_video if video else decode_picture), *blocks], parts)

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ditfuse.models.parts.blocks import gated
 from ditfuse.patching.arguments import Maps
 from ditfuse.patching.recipe import Declined
 from ditfuse.patching.skipping import is_altered
+from ditfuse.runtime.memo import reused
 
 NOTHING_TO_SAVE = Declined("")
 
@@ -28,6 +30,24 @@ def _is_regular(vae: Any) -> bool:
         and whole
         and not (is_altered(vae.post_quant_conv) or is_altered(vae.decoder))
     )
+
+
+def _shares(
+    lines: int, axis: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    share = (torch.arange(lines, device=device, dtype=dtype) / lines).view(-1, *[1] * (-1 - axis))
+    return 1 - share, share
+
+
+def blend(vae: Any, a: Maps, b: Maps, blend_extent: int, dim: int) -> Tensor | Declined:
+    """In three launches, where stock takes eight."""
+    lines = min(a.shape[dim], b.shape[dim], blend_extent)
+    if lines < 1 or dim >= 0 or a.ndim != b.ndim:
+        return NOTHING_TO_SAVE
+    fading, rising = reused(_shares, (), lines, dim, b.dtype, b.device)
+    start, rest = b.split_with_sizes((lines, b.shape[dim] - lines), dim)
+    blended = gated(a.narrow(dim, -lines, lines) * fading, start, rising)
+    return torch.cat([blended, rest], dim) if rest.numel() else blended
 
 
 def _tiles(vae: Any, z: Tensor) -> Iterator[tuple[Any, Tensor]]:

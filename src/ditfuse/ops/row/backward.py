@@ -89,7 +89,9 @@ class RowBackward(NamedTuple):
             doubts += (gradient_probe(norm.stage, dy.numel() // width),)
             if self.scale is None and not norm.stage.tree and checks.is_misaligned(dy):
                 return checks.MISALIGNED_GRADIENT
-        tile = reduction_tile(norm.stage, 4) if norm.stage else streaming_tile(width, dy.itemsize)
+        tile = streaming_tile(width, dy.itemsize)
+        if norm.stage:  # It holds more than the forward does, but a mean's tree has few lanes.
+            tile = reduction_tile(norm.stage, dy.itemsize if norm.stage.tree else 4)
         results = iter(outs)
         wanted = {"dx": True, "again": self.again, "dw": self.for_weight, "ds": self.for_scale}
         tensors = dict(zip(self.labels(), tensors_of(self)))

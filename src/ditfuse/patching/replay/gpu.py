@@ -5,22 +5,61 @@ import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ditfuse.patching.replay import driver
+
+
+class _Syncs:
+    """PyTorch's switch and Python's warnings are the process's, so threads share one watch."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, list[str]] = {}
+        self._lock, self._watch = threading.Lock(), contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def of_this_thread(self) -> Iterator[list[str]]:
+        """Lists each place at which it waits for a GPU, which no graph can do."""
+        with self._lock:
+            if not self._places:
+                self._start()
+            places = self._places[threading.get_ident()] = []
+        try:
+            yield places
+        finally:
+            with self._lock:
+                del self._places[threading.get_ident()]
+                if not self._places:
+                    self._watch.close()
+
+    def _start(self) -> None:
+        show, mode = warnings.showwarning, torch.cuda.get_sync_debug_mode()
+
+        def note(message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
+            if "ynchroniz" not in str(message):
+                show(message, category, file, line, *rest)
+            elif "synchronizing CUDA" in str(message):
+                self._places.get(threading.get_ident(), []).append(f"{file}:{line}")
+
+        self._watch.enter_context(warnings.catch_warnings())
+        self._watch.callback(torch.cuda.set_sync_debug_mode, mode)
+        warnings.filterwarnings("always", ".*ynchroniz")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode(mode or "warn")
+
+
+_SYNCS = _Syncs()
 
 
 class Gpu:
     """Graphs share memory pools and cuBLAS's workspace, so they must run one at a time."""
 
-    lock = threading.RLock()
-
     def __init__(self, device: torch.device) -> None:
         self.device, self._last_turn = device, torch.cuda.Event()
+        self.lock = threading.RLock()
         self._kinds = weakref.WeakKeyDictionary[driver.Graph, Hashable]()
         self._workspaces = torch.cuda.graph_pool_handle()
 
@@ -31,47 +70,32 @@ class Gpu:
             torch.cuda.current_stream().synchronize()  # That gives this thread a context.
             return driver.new_stream()
 
+    def current_stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
     @contextlib.contextmanager
-    def turn(self, buffers: Sequence[Tensor]) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
         """Puts the work inside after that of the last turn, whichever stream that was on."""
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(self._last_turn)
-        for buffer in buffers:
-            buffer.record_stream(stream)
         try:
             with torch.cuda.device(self.device):
                 yield
         finally:
             self._last_turn.record(stream)
 
-    @contextlib.contextmanager
-    def syncs(self) -> Iterator[list[str]]:
-        """Lists each place at which this thread waits for the GPU, which no graph can do."""
-        places: list[str] = []
-        thread, show = threading.get_ident(), warnings.showwarning
-        mode = torch.cuda.get_sync_debug_mode()
-
-        def note(message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
-            if "ynchroniz" not in str(message):
-                show(message, category, file, line, *rest)
-            elif "synchronizing CUDA" in str(message) and threading.get_ident() == thread:
-                places.append(f"{file}:{line}")
-
-        with warnings.catch_warnings():
-            warnings.filterwarnings("always", ".*ynchroniz")
-            warnings.showwarning = note  # type: ignore[assignment]
-            torch.cuda.set_sync_debug_mode(mode or "warn")
-            try:
-                yield places
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
+    def syncs(self) -> contextlib.AbstractContextManager[list[str]]:
+        return _SYNCS.of_this_thread()
 
     def capture(self, work: Callable[[], Any], kind: Hashable) -> driver.Graph:
         """Graphs of one kind share a pool, which is freed with the last of them."""
         other = next((graph for graph, own in self._kinds.items() if own == kind), None)
         with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             self._make_workspaces()
-            torch.cuda.empty_cache()  # The allocator cannot free its spare memory in a capture.
+            # The allocator cannot free its spare memory in a capture. Doing that here takes long.
+            spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            if other is None or spare > torch.cuda.mem_get_info()[0]:
+                torch.cuda.empty_cache()
             graph = driver.Graph(work, other.pool if other else torch.cuda.graph_pool_handle())
         self._kinds[graph] = kind
         return graph

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ditfuse.offloading.tenancy import tenancy_of
-from ditfuse.patching.forwards import is_class_forward, prepared_forward
+from ditfuse.patching.forwards import is_class_forward
 from ditfuse.patching.replay.code import Function
-from ditfuse.patching.skipping import FAMILIAR_CODE
+from ditfuse.patching.skipping import FAMILIAR_CODE, class_of
 
 _COLLECTING = "transformers.utils.output_capturing"
 
@@ -30,22 +30,31 @@ def in_code(functions: Iterable[Function]) -> str | None:
     return f"it runs {unknown}, which is not a known library's" if unknown else None
 
 
-def in_module(module: nn.Module, is_model: bool) -> str | None:
-    """PyTorch's hooks on the model itself run outside its step, as do transformers' own.
+def moving_weights(module: nn.Module) -> bool:
+    """Whether a hook around it offloads or shards its weights."""
+    own = vars(module)
+    names = getattr(own.get("_diffusers_hook"), "hooks", ())
+    is_grouped = any("group_offloading" in name for name in names)
+    is_sharded = class_of(module) is not type(module)
+    return is_grouped or is_sharded or "_hf_hook" in own or tenancy_of(module) is not None
 
-    So does the autocast of `accelerator.prepare`.
+
+def in_module(module: nn.Module, is_outermost: bool) -> str | None:
+    """The hooks and wrappers of the outermost one run outside its graph.
+
+    transformers' own hooks hand their states to the model, which returns them.
     """
     name, own = type(module).__name__, vars(module)
-    hooks = (
-        () if is_model else (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
-    )
-    if any(getattr(hook, "__module__", None) != _COLLECTING for hook in hooks):
-        return f"its {name} has a hook"
-    is_wrapped = "forward" in own and not is_class_forward(own["forward"], module)
-    if is_wrapped and not (is_model and prepared_forward(module)):
-        return f"offloading, a cache, casting or other code wraps the forward of its {name}"
-    if tenancy_of(module):
-        return f"its {name} is offloaded"
+    if moving_weights(module):
+        return f"its {name} is under offloading or sharding"
+    if getattr(own.get("processor"), "_parallel_config", None) is not None:
+        return f"its {name} works with other ranks"
+    if not is_outermost:
+        hooks = (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
+        if any(getattr(hook, "__module__", None) != _COLLECTING for hook in hooks):
+            return f"its {name} has a hook"
+        if "forward" in own and not is_class_forward(own["forward"], module):
+            return f"a cache, casting or other code wraps the forward of its {name}"
     if own.get("_compiled_call_impl"):
         return f"its {name} is compiled"
     if not type(module).__module__.startswith(FAMILIAR_CODE):

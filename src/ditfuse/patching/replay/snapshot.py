@@ -9,8 +9,8 @@ It keeps no tensor and no module alive. It says at once when one of those is fre
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from operator import ne
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from operator import attrgetter, ne
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ditfuse.patching.forwards import GRAPHS
+from ditfuse.patching.record import RECORD
+from ditfuse.patching.replay.adapters import NUMBERS, SELECTING, Adapters, is_lora
 from ditfuse.patching.replay.code import LIBRARIES, Function, lookups
 from ditfuse.runtime import guards
 
@@ -27,9 +29,17 @@ _MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forw
 _IDLE_IN_A_FORWARD = set(vars(nn.Module())) - _MODULE_PARTS
 
 
+_AROUND_A_FORWARD = {
+    *(GRAPHS, RECORD, "forward", "_original_forward", "_diffusers_hook"),
+    *("_forward_hooks", "_forward_pre_hooks", *_IDLE_IN_A_FORWARD - {"training"}),
+}
+_HEAP_TYPE = 1 << 9  # Other classes cannot be changed.
+_layout_of = attrgetter("dtype", "device", "shape")
+
+
 def _attributes(model: nn.Module) -> list[object]:
-    """The model holds its snapshot. A reference back would keep both until a collection."""
-    return [item for name, item in vars(model).items() if name != GRAPHS]
+    """Without its hooks and wrappers, which have a state of their own and may refer back to it."""
+    return [item for name, item in vars(model).items() if name not in _AROUND_A_FORWARD]
 
 
 @contextlib.contextmanager
@@ -46,6 +56,8 @@ class _Search:
         self.views: list[Collection[object]] = []
         """Each container, or a live view of its values."""
         self.modules: list[nn.Module] = []
+        self.free: dict[int, list[int]] = {}
+        """By the id of a view, its places that a LoRA's selection or scale may change."""
         self._seen = {id(model)}
         self._watch_class(type(model))
         self._watch_class(Tensor)
@@ -63,7 +75,7 @@ class _Search:
     def _watch_class(self, cls: type) -> None:
         """A monkeypatch replaces a method. A library's class may also hold a registry."""
         for base in filter(self._is_new, cls.__mro__[:-1]):
-            self.views.append(vars(base).values())
+            self.views += [vars(base).values()] * bool(base.__flags__ & _HEAP_TYPE)
             if base.__module__.startswith(LIBRARIES):
                 self._descend_all(own for own in vars(base).values() if type(own) is dict)
 
@@ -85,7 +97,11 @@ class _Search:
             self.modules.append(item)
             self._watch_class(type(item))
             self.views.append(vars(item).values())
-            self._descend_all(v for k, v in vars(item).items() if k not in _IDLE_IN_A_FORWARD)
+            skipped = _IDLE_IN_A_FORWARD
+            if is_lora(item):
+                self._watch_lora(vars(item))
+                skipped = skipped | {*SELECTING, "scaling"}
+            self._descend_all(v for k, v in vars(item).items() if k not in skipped)
         else:
             if isinstance(item, (dict, list, set, tuple)):
                 self._watch(item.values() if isinstance(item, dict) else item)
@@ -94,6 +110,13 @@ class _Search:
                 self._watch(own.values())
             elif own:
                 self.views.append(own.values())
+
+    def _watch_lora(self, own: dict[str, Any]) -> None:
+        self.free[id(self.views[-1])] = [*map([*own].index, SELECTING)]
+        self.views += [own["scaling"].keys(), scalings := own["scaling"].values()]
+        self.free[id(scalings)] = [
+            at for at, value in enumerate(scalings) if type(value) in NUMBERS
+        ]
 
     def _watch(self, view: Collection[object]) -> None:
         self.views.append(view)
@@ -109,7 +132,13 @@ class Snapshot:
         self.has_embeddings = any(isinstance(part, nn.Embedding) for part in model.modules())
         self._spaces = [space for space, _ in found.lookups]
         self._names = [name for _, name in found.lookups]
-        self._sizes = self._present_sizes(model)
+        self._sizes, self.adapters = self._present_sizes(model), Adapters(model)
+        starts = itertools.accumulate(self._sizes)
+        self._free = {
+            start + at
+            for start, view in zip(starts, self._views)
+            for at in found.free.get(id(view), ())
+        }
 
         self._wrappers: list[int] = []
         """The places of the tensors that may keep their data in attributes."""
@@ -126,7 +155,8 @@ class Snapshot:
         tensors = self._pick_tensors(items)
         with _plainly():
             self._addresses = [*map(Tensor.data_ptr, tensors)]
-            self._has_layouts = guards.matcher(tensors)
+            self._layouts = [*map(_layout_of, tensors)], [*map(Tensor.stride, tensors)]
+            self._matchers = [guards.matcher(tensors)]
             storages = [x.untyped_storage() for x, at in zip(tensors, self._addresses) if at]
         # A weak reference to a tensor would keep `Module.to` from swapping it.
         self._storages = [weakref.ref(storage, on_loss) for storage in storages]
@@ -134,7 +164,7 @@ class Snapshot:
         self._modules = [weakref.ref(module, on_loss) for module in found.modules]
 
     def _present_sizes(self, model: nn.Module) -> list[int]:
-        return [len(vars(model)), *map(len, self._views)]
+        return [len(_attributes(model)), *map(len, self._views)]
 
     def _contents(self, model: nn.Module) -> list[Any]:
         items = [*_attributes(model), *itertools.chain.from_iterable(self._views)]
@@ -156,18 +186,35 @@ class Snapshot:
             return False
         items = self._contents(model)
         ids = [*map(id, items)]
-        if ids != self._ids and not self._has_equal_numbers(items, ids):
+        if ids != self._ids and not self._is_equivalent(items, ids):
             return False
         tensors = self._pick_tensors(items)
         with _plainly():
-            return (
-                self._has_layouts(*tensors) and [*map(Tensor.data_ptr, tensors)] == self._addresses
+            return [*map(Tensor.data_ptr, tensors)] == self._addresses and self._has_layouts(
+                tensors
             )
 
-    def _has_equal_numbers(self, items: list[Any], ids: list[int]) -> bool:
-        """A number may be another object, as a LoRA's scale is after each step."""
-        for place in itertools.compress(itertools.count(), map(ne, ids, self._ids)):
+    def _has_layouts(self, tensors: Sequence[Tensor]) -> bool:
+        """A matcher is quick, but also minds which tensors need gradients."""
+        for place, matches in enumerate(self._matchers):
+            if matches(*tensors):
+                self._matchers.insert(0, self._matchers.pop(place))
+                return True
+        layouts = [*map(_layout_of, tensors)], [*map(Tensor.stride, tensors)]
+        if layouts != self._layouts:
+            return False
+        self._matchers = [guards.matcher(tensors), *self._matchers[:7]]
+        return True
+
+    def _is_equivalent(self, items: list[Any], ids: list[int]) -> bool:
+        """A number or a list may be another object, and a LoRA's selection and scalings others."""
+        for place in [*itertools.compress(itertools.count(), map(ne, ids, self._ids))]:
             now, then = items[place], self._items[place]
-            if type(now) not in _NUMBERS or type(now) is not type(then) or repr(now) != repr(then):
+            is_free = place in self._free and not isinstance(now, Tensor)
+            if is_free or (
+                type(now) in _NUMBERS and (type(now), repr(now)) == (type(then), repr(then))
+            ):
+                self._ids[place], self._items[place] = ids[place], now
+            elif not (type(now) is type(then) is list and [*map(id, now)] == [*map(id, then)]):
                 return False
         return len(ids) == len(self._ids)
