@@ -34,6 +34,7 @@ _GROUPS = {
     "benchmarks-pipelines": ("part", "scale", "map op", "replay", "backend"),
     "benchmarks-weights": ("weights", "format"),
     "benchmarks-offloading": ("budget", "whole"),
+    "benchmarks-traffic": ("traffic",),
     "benchmarks-training": ("training", "backward"),
 }
 

@@ -218,6 +218,18 @@ def _replay_table(cases: dict[str, Any]) -> str:
     return _table([*header, "In a row", "Device time", "Graphs' MiB"], rows)
 
 
+def _traffic_table(cases: dict[str, Any]) -> str:
+    rows = []
+    for name, case in cases.items():
+        stock, ours, graphs = (case["contenders"][key] for key in ("stock", "ditfuse", "graphs"))
+        times = f"{stock['ms']:.1f}", _timed(ours, "ms"), _timed(graphs, "ms")
+        costs = f"{graphs['warm_up_s'] - ours['warm_up_s']:.1f}", case["graph_bytes"] >> 20
+        ratio = f"{graphs['ms'] / ours['ms']:.2f}"
+        rows.append([name, *times, ratio, f"{case['replayed']:.0%}", *costs])
+    header = ["Requests", "Stock", "ditfuse", "With graphs", "Ratio", "Steps replayed"]
+    return _table([*header, "Longer warm-up, s", "Graphs' MiB"], rows)
+
+
 def _backend_table(cases: dict[str, Any]) -> str:
     rows = []
     for name, case in cases.items():
@@ -296,7 +308,7 @@ def tables(results: Results) -> dict[str, str]:
         found |= _part_tables(parts)
     simple = {"idle": _idle_table, "weights": _weights_table, "format": _formats_table}
     simple |= {"scale": _scale_table, "replay": _replay_table, "backend": _backend_table}
-    simple |= {"budget": _budget_table, "whole": _whole_table}
+    simple |= {"budget": _budget_table, "whole": _whole_table, "traffic": _traffic_table}
     simple |= {"training": _training_table, "backward": _backward_table}
     for kind, table in simple.items():
         if cases := _cases(results, kind):

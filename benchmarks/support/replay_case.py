@@ -1,5 +1,6 @@
 """Work with `graphs=True`, beside the same without, and beside PyTorch's own CUDA graphs."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,25 +15,28 @@ _CALLS_BEFORE_REPLAYS = 3
 _IN_A_ROW = 6
 
 
-def _reserved() -> int:
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved()
-
-
+@dataclass
 class ReplayCase(PartCase):
+    is_one_step: bool = True
+    """Only then can PyTorch's own graphs take the whole call."""
+
+    @classmethod
+    def of(cls, case: PartCase) -> "ReplayCase":
+        return cls(**vars(case) | {"name": f"{case.name}, replayed"}, is_one_step=False)
+
     def contenders(self, compiled: bool) -> dict[str, Any]:
         models = super().contenders(compiled)
-        if compiled and isinstance(models["stock"], torch.nn.Module):
+        if compiled and isinstance(models["stock"], torch.nn.Module) and self.is_one_step:
             models["reduce-overhead"] = sharing_weights(models["stock"])
             models["reduce-overhead"].compile(mode="reduce-overhead", dynamic=False)
         return models | {"graphs": patch(sharing_weights(models["stock"]), graphs=True)}
 
     def measure(self, models: dict[str, Any]) -> dict[str, Any]:
         for model in models.values():  # Ours is the last.
-            before = _reserved()
+            before = timing.reserved_bytes()
             for _ in range(_CALLS_BEFORE_REPLAYS):
                 self.call(model)
-        graph_bytes, counts = _reserved() - before, report(models["graphs"])
+        graph_bytes, counts = timing.reserved_bytes() - before, report(models["graphs"])
         found = {"kind": "replay", "graph_bytes": graph_bytes, "unreplayed": counts.unreplayed}
         found = super().measure(models) | found
         queued = timing.in_turns({"": self._in_a_row(models["graphs"])}, rounds=1)[""]

@@ -1,5 +1,6 @@
 """Clocks for the device and for the host."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -78,6 +79,13 @@ def wall_time(thunk: Thunk) -> float:
     thunk()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def reserved_bytes() -> int:
+    """Without what the allocator only keeps for later."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 class Turns(NamedTuple):

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 
 from benchmarks.support.part_case import PartCase, ScaleCase, compile_decoder, decoding, encoding
+from benchmarks.support.replay_case import ReplayCase
 from ditfuse.models.vae import kl  # noqa: F401  It ties this file to its recipes.
 from ditfuse.samples.autoencoders import AUTOENCODERS
 
@@ -35,4 +36,5 @@ CASES = [
     ),
     encoding("1024²", VAE),
     *map(_tiled, (torch.bfloat16, torch.float16, torch.float32)),
+    ReplayCase.of(_tiled(torch.bfloat16)),
 ]

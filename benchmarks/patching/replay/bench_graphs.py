@@ -1,6 +1,9 @@
 import dataclasses
+from typing import Any
 
-from benchmarks.support.part_case import stepping
+from diffusers.models.attention import BasicTransformerBlock
+
+from benchmarks.support.part_case import PartCase, stepping
 from benchmarks.support.replay_case import ReplayCase
 from benchmarks.support.step_case import HOST_BOUND_ROUNDS, compile_blocks
 from ditfuse.samples.denoisers import SAMPLES
@@ -14,4 +17,18 @@ CASES = [
     ReplayCase(f"{name}, replayed", *stepping(sample), compile_blocks, HOST_BOUND_ROUNDS)
     for name, sample in _MODELS.items()
 ]
-CASES.append(ReplayCase("SDXL, 1024², replayed", *stepping(SAMPLES["sdxl"])))
+_build_sdxl, _step_sdxl = stepping(SAMPLES["sdxl"])
+
+
+def _hooked_sdxl() -> Any:
+    model = _build_sdxl()
+    for block in model.modules():
+        if isinstance(block, BasicTransformerBlock):
+            block.register_forward_hook(lambda block, args, result: None)
+    return model
+
+
+CASES += [
+    ReplayCase("SDXL, 1024², replayed", _build_sdxl, _step_sdxl),
+    ReplayCase.of(PartCase("SDXL, 1024², with a hook on each block", _hooked_sdxl, _step_sdxl)),
+]

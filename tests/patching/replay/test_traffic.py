@@ -11,11 +11,14 @@ import torch
 from diffusers.models.transformers.transformer_flux2 import Flux2KVCache
 from peft.utils.hotswap import prepare_model_for_compiled_hotswap
 
+from benchmarks.support import traffic_case
 from benchmarks.support.pipelines import PIPELINES, draw
+from benchmarks.support.traffic_case import TrafficCase
 from ditfuse.patching.forwards import GRAPHS
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.replay import gpu, unit
 from ditfuse.patching.reporting import report
+from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from tests.models.rig import tensors_of
 from tests.patching.replay.pair import Pair
@@ -218,3 +221,15 @@ def test_a_pipeline_as_it_calls_its_parts_by_default(device, name):
     print(report(pipeline))
     assert counts.replayed + counts.replayed_blocks > 0
     assert report(pipeline.text_encoder).replayed or name != "Krea 2"
+
+
+@pytest.mark.parametrize(
+    ("stream", "loras", "warm_up"),
+    [("shapes", 0, 24), ("loras_in_turn", 3, 3), ("scales", 1, 1)],
+)
+def test_the_benchmarks_streams_are_replayed_once_warm(device, stream, loras, warm_up):
+    sample, requests = SAMPLES["flux2"].small(), getattr(traffic_case, stream)
+    case = TrafficCase("", sample, requests, loras, 3, warm_up, 6, torch.float32, device)
+    found, _ = case.play(lambda call: call() or 1.0)
+    assert found["replayed"] == 1
+    assert all(own["same_bits"] for own in found["contenders"].values())
