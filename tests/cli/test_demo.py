@@ -11,7 +11,7 @@ from ditfuse.cli import demo, picture
 from ditfuse.cli.main import main
 from ditfuse.models.denoisers import flux2
 from ditfuse.models.vae import kl
-from ditfuse.ops import low_rank
+from ditfuse.runtime import gradients
 from tests.support.pipeline import tiny_pipeline
 
 
@@ -44,8 +44,12 @@ def test_a_difference_is_said_and_fails(capsys, monkeypatch):
 def test_training_compares_the_weights_that_it_has_changed(capsys, monkeypatch):
     assert main(["demo", "--train", "--steps", "2"]) == 0
     assert "trained weights identical: yes" in capsys.readouterr().out
-    monkeypatch.setattr(low_rank, "_backward", lambda scaling, saved, dy: {"x": dy})
-    monkeypatch.setattr(low_rank.LOW_RANK, "routes", {})
+    backward = gradients._Fused.backward
+
+    def negated(ctx, *given):
+        return tuple(None if dx is None else -dx for dx in backward(ctx, *given))
+
+    monkeypatch.setattr(gradients._Fused, "backward", staticmethod(negated))
     assert main(["demo", "--train", "--steps", "1"]) == 1
     assert "trained weights identical: NO" in capsys.readouterr().out
 

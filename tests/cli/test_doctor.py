@@ -16,11 +16,11 @@ def test_shows_versions_paths_and_reducers(capsys):
     assert torch.__version__.split("+")[0] in out
     if torch.cuda.is_available():
         assert (
-            out.count("Triton; same bits as PyTorch") == 10 and out.count("matches at width") == 6
+            out.count("Triton; same bits as PyTorch") == 11 and out.count("matches at width") == 6
         )
     else:
         assert (
-            out.count("PyTorch, because the tensors are on cpu") == 10
+            out.count("PyTorch, because the tensors are on cpu") == 11
             and out.count("not checked") == 3
         )
 

@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import torch
 
-from ditfuse.patching.forwards import MARK
+from ditfuse.patching.forwards import MARK, stock_of
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
@@ -51,8 +51,8 @@ def test_a_forward_that_never_reaches_ours_is_reported(rig):
 
 
 def test_a_wrapped_forward_that_keeps_steps_from_replay_is_reported(rig):
-    stock = rig.twin.forward
-    rig.twin.forward = lambda **kwargs: stock(**kwargs)
+    stock = stock_of(type(rig.twin).forward)  # Another patched model may have put ours there.
+    rig.twin.forward = lambda **kwargs: stock(rig.twin, **kwargs)
     patch(rig.twin, graphs=True)
     rig.assert_same()
     assert [*report(rig.twin).unreplayed] == [

@@ -68,7 +68,7 @@ def _is_cast_back(x: Tensor, dropout: nn.Module, down: nn.Module) -> bool:
         and may_skip(dropout, nn.Identity)
         and may_skip(down, nn.Linear)
         and x.is_contiguous()
-        and not x.data_ptr() % ALIGNMENT
+        and not (x.is_cuda and x.data_ptr() % ALIGNMENT)  # A CPU's new tensors vary in that.
     )
 
 
