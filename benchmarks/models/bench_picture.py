@@ -6,7 +6,7 @@ from benchmarks.support.part_case import PartCase, compile_decoder
 from benchmarks.support.replay_case import ReplayCase
 from ditfuse.models.denoisers import flux2  # noqa: F401
 from ditfuse.models.output import pixels  # noqa: F401
-from ditfuse.models.text import qwen3  # noqa: F401
+from ditfuse.models.text import decoder  # noqa: F401
 from ditfuse.models.vae import kl  # noqa: F401
 from ditfuse.samples.pipeline import klein
 

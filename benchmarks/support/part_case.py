@@ -162,9 +162,9 @@ class ScaleCase:
 
 
 def prompting(sample: TextEncoder, **options: Any) -> PartCase:
-    inputs = functools.cache(lambda: sample.inputs(512, "cuda") | options)
+    inputs = functools.cache(lambda: sample.inputs(sample.tokens, "cuda") | options)
     return PartCase(
-        f"{sample.title}, 512 tokens",
+        f"{sample.title}, {sample.tokens} tokens",
         lambda: sample.model(torch.bfloat16, "cuda"),
         lambda model: model(**inputs(), return_dict=False),
         rounds=15,

@@ -138,6 +138,7 @@ def vae(chance, device):
 
     def draw_call(model):
         direction, batch = chance.choice(["decode", "decode", "encode"]), chance.choice([1, 1, 2])
+        batch = 1 if name == "hunyuan-video15" else batch  # Stock's mask does not fit more.
         *outer, _, width = sample.latent_shape if direction == "decode" else sample.pixel_shape
         ratio = width // sample.latent_shape[-1]
         shape = (batch, *outer, *(ratio * chance.choice([1, 2, 3, 4, 8]) for _ in range(2)))
@@ -145,7 +146,7 @@ def vae(chance, device):
 
         def call(model):
             (y,) = getattr(model, direction)(x, return_dict=False)
-            return y.parameters if direction == "encode" else y
+            return getattr(y, "parameters", y)
 
         return (direction, shape, how), call
 
@@ -155,12 +156,15 @@ def vae(chance, device):
 def text_encoder(chance, device):
     name, dtype = chance.choice([*TEXT_ENCODERS]), chance.choice(DTYPES)
     sample, width = TEXT_ENCODERS[name].small(), chance.choice([64, 136, 320])
+    if name == "qwen2.5-vl":  # Its positions need heads of 128.
+        width = 256
     sample = sample.with_config(**{"d_model" if "t5" in name else "hidden_size": width})
 
     def draw_call(model):
         size = {"tokens": chance.choice([1, 3, 20, 77]), "batch": chance.choice([1, 2])}
         inputs = sample.inputs(device=device, **size) | {"output_hidden_states": True}
-        return size, lambda model: model(**inputs, use_cache=False).hidden_states
+        inputs |= {} if "clip" in name else {"use_cache": False}
+        return size, lambda model: model(**inputs).hidden_states
 
     return Part(f"{name}, {dtype}, {width} wide", lambda: sample.model(dtype, device), draw_call)
 

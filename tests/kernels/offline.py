@@ -149,6 +149,13 @@ def calls():
         "swiglu backward": ActivationBackward(x, None, t(2, 16, 1536), "silu", packed=True),
         "geglu backward": ActivationBackward(x, x, x, "gelu_erf"),
         "gelu backward": ActivationBackward(x, None, x, "gelu_tanh"),
+        "channel norm by rsqrt": ChannelCall(
+            maps, c, weight=c, shift=c, **unit | {"norm": "rsqrt"}
+        ),
+        "quick gelu": ActivationCall(x, None, "quick_gelu"),
+        "gemma's norm": RowCall(
+            x, weight=t(x.shape[-1]), kind="rms_by_mean+1.0", rounding="output"
+        ),
         "widened channel norm": ChannelCall(maps, c, weight=c.float(), activation="silu", **unit),
         "copy": CopyCall(x, "heads", 24),
         "scatter": ScatterCall(x, x[:, :8], 1, 0, 8, 1),
@@ -177,7 +184,9 @@ def contracted(ptx, sass):
     """The fp32 multiply-adds in the machine code beyond those that the PTX asks for."""
     if "div.rn.f32" in ptx:  # A division becomes multiply-adds too, so such a kernel cannot tell.
         return 0
-    asked = sum(2 if packed else 1 for packed in re.findall(r"\bfma\.rn\.(?:ftz\.)?f32(x2)?", ptx))
+    asked = sum(
+        2 if packed else 1 for packed in re.findall(r"\bfma\.r[nm]\.(?:ftz\.)?f32(x2)?", ptx)
+    )
     found = sum(2 if packed else 1 for packed in re.findall(r"\bFFMA(2)?\b", sass))
     return max(found - asked, 0)
 

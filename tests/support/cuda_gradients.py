@@ -61,6 +61,7 @@ def _sigmoid(dy, x):
 
 GRADIENTS = {
     F.layer_norm: functools.partial(_norm, True),
+    torch.layer_norm: functools.partial(_norm, True),
     F.rms_norm: functools.partial(_norm, False),
     F.silu: functools.partial(_mapped, _silu),
     F.gelu: functools.partial(_mapped, _gelu),

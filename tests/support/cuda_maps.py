@@ -91,6 +91,17 @@ def _mean(x, dim=None, keepdim=False, dtype=None):
     return torch.from_numpy(_over_channels(x, np.add) * factor).to(dtype or x.dtype)
 
 
+_row_mean = MODELS[torch.Tensor.mean]
+
+
+def _last_mean(x, *dims, keepdim=False, **others):
+    """A map whose channels have been moved to the last axis is added up as it lies in memory."""
+    is_map = x.dim() > 2 and x.dtype == torch.float32 and x.stride(-1) > 1 and x.shape[-1] > 1
+    if is_map and (dims, keepdim, others) == ((-1,), True, {}):
+        return _mean(x.movedim(-1, 1), 1, True).movedim(1, -1)
+    return _row_mean(x, *dims, keepdim=keepdim, **others)
+
+
 def _convolution(function, x, weight, bias=None, *options, **named):
     """As cuDNN's usually does, it has the same bits in either layout, and adds its bias apart."""
     if x.dtype != weight.dtype or x.dim() != weight.dim():
@@ -110,6 +121,7 @@ MODELS.update(
         torch.linalg.vector_norm: _vector_norm,
         F.normalize: _normalize,
         torch.mean: _mean,
+        torch.Tensor.mean: _last_mean,
         F.conv2d: functools.partial(_convolution, F.conv2d),
         F.conv3d: functools.partial(_convolution, F.conv3d),
     }

@@ -220,6 +220,7 @@ MODELS = {
     torch.native_layer_norm: _native_layer_norm,
     torch._fused_rms_norm: _fused_rms_norm,
     F.layer_norm: lambda *args, **kwargs: _native_layer_norm(*args, **kwargs)[0],
+    torch.layer_norm: lambda *args: _native_layer_norm(*args)[0],
     F.rms_norm: _rms_norm,
     torch.sigmoid: functools.partial(_mapped, lambda z: 1 / (1 + np.exp(-z))),
     F.silu: _silu,

@@ -49,7 +49,7 @@ def _frames_in_blocks(run, blocks):
 def assert_fewer_frames(stock, twin, inputs):
     """In each kind of block or layer that the patched twin has a recipe for."""
     marked = {type(module) for module in twin.modules() if MARK in vars(module)}
-    blocks = {cls for cls in marked if re.search("Block|DecoderLayer", cls.__name__)}
+    blocks = {cls for cls in marked if re.search("Block|[DE][en]coderLayer", cls.__name__)}
 
     def frames(model):
         own = {module for module in model.modules() if type(module) in blocks}

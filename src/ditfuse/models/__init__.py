@@ -19,10 +19,10 @@ def _add(kind: Kind, name: str, model: str, *files: str, recipes: str = "", **op
     TABLE[key] = Row(kind, model, files, load)
 
 
-def _denoiser(name: str, model: str, file: str = "", *more: str, recipes: str = "") -> None:
+def _denoiser(name: str, model: str, file: str = "", *more: str, **options: Any) -> None:
     file = file if "." in file else f"transformers.transformer_{file or name}"
     files = (f"diffusers.models.{own}" for own in (file, *more))
-    _add(Kind.DENOISER, name, model, *files, recipes=recipes)
+    _add(Kind.DENOISER, name, model, *files, **options)
 
 
 def _vae(name: str, model: str, file: str, *more: str, **options: Any) -> None:
@@ -51,6 +51,16 @@ _denoiser("wan_vace", "WanVACETransformer3DModel")
 _denoiser("chroma", "ChromaTransformer2DModel")
 _denoiser("hunyuan_video15", "HunyuanVideo15Transformer3DModel")
 _denoiser("cosmos", "CosmosTransformer3DModel")
+_denoiser(
+    "longcat_image", "LongCatImageTransformer2DModel", recipes="flux_like", prefix="LongCatImage"
+)
+_denoiser("ovis_image", "OvisImageTransformer2DModel", recipes="flux_like", prefix="OvisImage")
+_denoiser("bria_fibo", "BriaFiboTransformer2DModel", recipes="flux_like", prefix="BriaFibo")
+_denoiser("skyreels_v2", "SkyReelsV2Transformer3DModel")
+_denoiser("sana", "SanaTransformer2DModel", "transformers.sana_transformer")
+_denoiser("cogvideox", "CogVideoXTransformer3DModel", "transformers.cogvideox_transformer_3d")
+_denoiser("ltx", "LTXVideoTransformer3DModel")
+_denoiser("kandinsky5", "Kandinsky5Transformer3DModel", "kandinsky")
 _denoiser("z_image_control", "ZImageControlNetModel", "controlnets.controlnet_z_image")
 _denoiser("basic", "UNet2DConditionModel", "unets.unet_2d_condition", "attention")
 
@@ -66,10 +76,20 @@ _vae(
 _vae("minimax_h3", "MiniMaxH3", "_minimax_h3", video=True)
 _vae("minimax_h3_image", "MiniMaxH3Image", "_minimax_h3_image", recipes="minimax_h3", video=False)
 _vae("hunyuan_video", "HunyuanVideo", "_hunyuan_video")
+_vae("hunyuan_video15", "HunyuanVideo15", "_hunyuanvideo15")
+_vae("ltx", "LTXVideo", "_ltx")
 _vae("ltx2", "LTX2Video", "_ltx2")
+_add(Kind.VAE, "dc", "AutoencoderDC", "diffusers.models.autoencoders.autoencoder_dc")
 
-_text("qwen3", "Qwen3Model", prefix="Qwen3")
-_text("qwen3_vl", "Qwen3VLTextModel", recipes="qwen3", prefix="Qwen3VLText")
+_text("qwen3", "Qwen3Model", recipes="decoder", prefix="Qwen3")
+_text("qwen3_vl", "Qwen3VLTextModel", recipes="decoder", prefix="Qwen3VLText")
+_text("qwen2_5_vl", "Qwen2_5_VLTextModel", recipes="decoder", prefix="Qwen2_5_VL")
+_text("llama", "LlamaModel", recipes="decoder", prefix="Llama")
+_text("mistral", "MistralModel", recipes="decoder", prefix="Mistral")
+_text("smollm3", "SmolLM3Model", recipes="decoder", prefix="SmolLM3")
+_text("gemma2", "Gemma2Model", recipes="decoder", prefix="Gemma2")
+_text("gemma3", "Gemma3TextModel", recipes="decoder", prefix="Gemma3")
+_text("clip", "CLIPTextModel")
 _text("t5", "T5Stack", prefix="T5")
 _text("umt5", "UMT5Stack")
 

@@ -39,8 +39,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "gelu_in_steps": _gelu_in_steps,
     "gelu_in_wide_steps": functools.partial(_gelu_in_steps, wide=True),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 """Each name that the kernel knows, with its reference."""
+_DIFFERENTIABLE = ("silu", "sigmoid", "gelu_erf", "gelu_tanh")
 _GELUS = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 
 
@@ -85,7 +87,8 @@ class ActivationCall(NamedTuple):
         return checks.dtype_reason(self) or _plan(self, None, outs)
 
     def derivative(self, results: Sequence[Result]) -> Derivative | str:
-        if "steps" in self.function or (self.up is not None and self.up.shape != self.gate.shape):
+        is_broadcast = self.up is not None and self.up.shape != self.gate.shape
+        if is_broadcast or self.function not in _DIFFERENTIABLE:
             return NEEDED
         backward = functools.partial(_backward, self.function, self.packed)
         return checks.dtype_reason(self) or Derivative(("gate", "up"), ("gate", "up"), backward)

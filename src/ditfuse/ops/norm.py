@@ -13,7 +13,8 @@ from ditfuse.ops.checks import at_least_float32, check_choice, check_float
 from ditfuse.runtime.gradients import pulled_back
 
 _KINDS = ("layer", "rms", "rms_by_mean")
-_PLUS_ONE = "+1"
+_PLUS_ONE: dict[bool | str, str] = {True: "+1", "fp32": "+1.0"}
+_BY_SUFFIX = {suffix[1:]: value for value, suffix in _PLUS_ONE.items()}
 _ROUNDINGS = ("output", "before_weight", "fp32")
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 
@@ -33,7 +34,8 @@ class Norm:
     - `"fp32"`: `n·weight + bias` stays in fp32 into the next stage, as in Wan's blocks.
 
     `width` says how many elements share their statistics, where no weight or bias says it. With
-    `plus_one`, the weight is used as `[1 + weight]`.
+    `plus_one`, the weight is used as `[1 + weight]`. With `plus_one="fp32"` that sum is not
+    rounded, as in Gemma's norm.
     """
 
     kind: str
@@ -42,7 +44,7 @@ class Norm:
     bias: Tensor | None = None
     rounding: str = "output"
     width: int | None = None
-    plus_one: bool = False
+    plus_one: bool | str = False
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS or self.rounding not in _ROUNDINGS:
@@ -50,6 +52,20 @@ class Norm:
             check_choice("rounding", self.rounding, _ROUNDINGS)
         if not isinstance(self.eps, (float, int, Real)) or not self.eps >= 0:
             raise ValueError(f"eps is {self.eps!r}; expected a number that is 0 or more")
+        if isinstance(self.plus_one, str):
+            check_choice("plus_one", self.plus_one, ("fp32",))
+            if self.kind != "rms_by_mean" or self.rounding == "before_weight":
+                raise ValueError(
+                    f"plus_one is 'fp32' with kind {self.kind!r} and rounding {self.rounding!r}; "
+                    "expected kind 'rms_by_mean', and rounding 'output' or 'fp32'"
+                )
+
+    @property
+    def factor(self) -> Tensor | None:
+        """What the normalised values are multiplied by."""
+        if self.weight is None or not self.plus_one:
+            return self.weight
+        return 1 + (at_least_float32(self.weight) if self.plus_one == "fp32" else self.weight)
 
     @property
     def by_mean(self) -> bool:
@@ -135,7 +151,8 @@ def to_fields(name: str, norm: Norm) -> NormFields:
     """Weight, bias, kind, eps, rounding and width: a registered op takes no objects."""
     if not isinstance(norm, Norm):
         raise TypeError(f"{name} is a {type(norm).__name__}; expected a Norm, as from Norm.of")
-    kind = norm.kind + _PLUS_ONE if norm.plus_one else norm.kind  # A field would cost every call.
+    # A field of its own would cost every call.
+    kind = norm.kind + _PLUS_ONE.get(norm.plus_one, "+1") if norm.plus_one else norm.kind
     return norm.weight, norm.bias, kind, float(norm.eps), norm.rounding, norm.width
 
 
@@ -147,8 +164,9 @@ def from_fields(
     rounding: str,
     width: int | None,
 ) -> Norm | None:
-    plain = kind.removesuffix(_PLUS_ONE)
-    return Norm(plain, eps, weight, bias, rounding, width, plain != kind) if kind else None
+    plain, _, suffix = kind.partition("+")
+    plus_one = _BY_SUFFIX[suffix] if suffix else False
+    return Norm(plain, eps, weight, bias, rounding, width, plus_one) if kind else None
 
 
 def check_parameters(prefix: str, norm: Norm, width: int) -> None:
@@ -175,9 +193,7 @@ def normalise(x: Tensor, norm: Norm, again: Tensor | None = None) -> Tensor:
 
     `again` is x for the statistics of a norm that uses it twice.
     """
-    weight, bias, width = norm.weight, norm.bias, [int(x.shape[-1])]  # rms_norm fails on a symbol.
-    if norm.plus_one and weight is not None:
-        weight = 1 + weight
+    weight, bias, width = norm.factor, norm.bias, [int(x.shape[-1])]  # rms_norm fails on a symbol.
     if norm.kind == "rms_by_mean" and norm.rounding != "before_weight":
         y = at_least_float32(x)
         y = y * _reciprocal_deviation(y if again is None else again, norm.eps)
@@ -230,8 +246,7 @@ def norm_gradients(
 ) -> list[Tensor]:
     """Autograd's, added to an `earlier` one. Then x's second term and the weight's, if asked."""
     inputs = [x] * (1 + again)
-    if for_weight and norm.weight is not None:
-        weight = 1 + norm.weight if norm.plus_one else norm.weight
+    if for_weight and (weight := norm.factor) is not None:
         inputs.append(weight.to(norm.weighted_dtype).expand(x.shape))
 
     def forward(x: Tensor, *others: Tensor) -> list[Tensor]:

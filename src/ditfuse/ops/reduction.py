@@ -58,7 +58,7 @@ class NormStage:
     tree: MeanTree | None = None
     merge: str | None = None
     idle_warps: bool = False
-    plus_one: bool = False
+    plus_one: bool | str = False
     uses_twice: bool = False
 
 

@@ -44,17 +44,28 @@ def _ours(wrap: Wrap, cls: type, stock: Method, name: str) -> Method:
     return function
 
 
+def _replace(cls: type, name: str, new: Method) -> None:
+    """A layer of transformers checkpoints only if its class's forward is the one in its closure."""
+    old = getattr(cls, name)
+    setattr(cls, name, new)
+    stock = stock_of(new)
+    if type(stock) is FunctionType:
+        for variable, cell in zip(stock.__code__.co_freevars, stock.__closure__ or ()):
+            if variable == stock.__code__.co_name and cell.cell_contents is old:
+                cell.cell_contents = new
+
+
 def intercept(cls: type, name: str, wrap: Wrap) -> None:
     """Replaces a method, unless it is ours already or is no plain function."""
     current = getattr(cls, name, None)
     if type(current) is FunctionType and current not in _stock_of:
-        setattr(cls, name, _ours(wrap, cls, current, name))
+        _replace(cls, name, _ours(wrap, cls, current, name))
         _intercepted.add((cls, name))
 
 
 def restore_all_but(kept: Collection[type]) -> None:
     for cls, name in [(cls, name) for cls, name in _intercepted if cls not in kept]:
-        setattr(cls, name, stock_of(getattr(cls, name)))
+        _replace(cls, name, stock_of(getattr(cls, name)))
         _intercepted.discard((cls, name))
 
 

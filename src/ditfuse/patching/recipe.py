@@ -15,7 +15,7 @@ from ditfuse.patching import forwards, steps
 from ditfuse.patching.arguments import Signature, first_parameter
 from ditfuse.patching.forwards import MARK, Method
 from ditfuse.patching.recomputation import earlier_step
-from ditfuse.patching.record import direct
+from ditfuse.patching.record import direct, real
 from ditfuse.patching.skipping import Reviewed, class_of, constant_to_dynamo
 from ditfuse.patching.steps import Arguments, Keywords
 from ditfuse.runtime.step import Step, current_step, note_fallback, resumed
@@ -111,6 +111,8 @@ class Recipe(Reviewed):
             if type(result) is not Declined:
                 return result
             result.note(self.layer, module)
+            if "config" in module.__dict__:  # It may hand itself to a function of the user's.
+                module = real(module)
             return forwards.stock_of(self.stock_class.forward)(module, *args, **kwargs)
 
         return call

@@ -17,11 +17,11 @@ from torch.compiler import is_compiling
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
 from ditfuse.patching.recomputation import as_before
-from ditfuse.patching.skipping import FAMILIAR_CODE, GLOBAL_HOOKS, REVIEWED
+from ditfuse.patching.skipping import FAMILIAR_CODE, GLOBAL_HOOKS, REVIEWED, only_collects
 
 RECORD = "_ditfuse_record"
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
+_HOOKS = ("_forward_pre_hooks", "_compiled_call_impl")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 
@@ -30,6 +30,17 @@ def _direct_class(cls: Any, call: Method, children: tuple[str, ...], is_reviewed
     members = {"__slots__": ("_modules", "_real", *children), "__call__": call, "__class__": cls}
     members |= {"__module__": cls.__module__, "restated": cls if is_reviewed else None}
     return type(cls)(cls.__name__, (cls,), members)
+
+
+@functools.lru_cache(1024)
+def _collecting(call: Method) -> Method:
+    def collected(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(module, *args, **kwargs)
+        for hook in module._forward_hooks.values():
+            hook(module, args, result)
+        return result
+
+    return collected
 
 
 class _Places:
@@ -105,7 +116,19 @@ class _Survey:
         self._is_known &= "config" not in own or call is not stock_of(cls.forward)
         is_container = call is nn.Module.forward
         self._is_known &= (is_container or cls.__call__ is nn.Module.__call__) and not is_ours(call)
-        return call
+        return _collecting(call) if self._watch_forward_hooks(own) else call
+
+    def _watch_forward_hooks(self, own: dict[str, Any]) -> bool:
+        """Whether it has only transformers' own, which a later call may install."""
+        hooks = own["_forward_hooks"]
+        self.containers += [hooks] * ("config" in own)
+        if "config" in own and hooks and all(map(only_collects, hooks.values())):
+            self._keep(own, "_forward_hooks")
+            for key in hooks:
+                self._keep(hooks, key)
+            return True
+        self.detours.add(own, ["_forward_hooks"])
+        return False
 
     def _direct(self, module: Any, made: dict[Any, Any]) -> Any:
         if module in made:

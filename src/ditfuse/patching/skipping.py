@@ -21,6 +21,7 @@ from ditfuse.patching.forwards import Method, is_class_forward, stock_of
 from ditfuse.patching.recomputation import as_before
 
 FAMILIAR_CODE = ("torch.nn.", "diffusers.", "transformers.", "peft.")
+COLLECTING = "transformers.utils.output_capturing"
 ALL_REVIEWED: list["Reviewed"] = []
 REVIEWED: dict[object, "Reviewed"] = {}
 """Each class whose forward has been read."""
@@ -143,6 +144,11 @@ def class_of(module: object) -> type:
     bases = cls.__bases__
     is_sharded = len(bases) == 2 and bases[0].__module__.startswith("torch.distributed.")
     return bases[1] if is_sharded and "forward" not in vars(cls) else cls
+
+
+def only_collects(hook: object) -> bool:
+    """Whether it is transformers' own hook, which hands a result to the model that returns it."""
+    return getattr(hook, "__globals__", {}).get("__name__") == COLLECTING
 
 
 def has_torch_hooks(module: nn.Module) -> bool:

@@ -46,6 +46,11 @@ def _levels(*channels: int) -> Config:
     }
 
 
+def _dc_blocks(plain: int, attending: int) -> Config:
+    kinds = ("ResBlock",) * plain + ("EfficientViTBlock",) * attending
+    return {"encoder_block_types": kinds, "decoder_block_types": kinds}
+
+
 _NARROW_KL = _levels(8, 16) | {"layers_per_block": 1, "norm_num_groups": 4, "latent_channels": 4}
 _NARROW_WAN = {
     "base_dim": 8,
@@ -80,6 +85,41 @@ _NARROW_HUNYUAN = {
     "block_out_channels": (8, 8, 16, 16),
     "layers_per_block": 1,
     "norm_num_groups": 4,
+}
+_NARROW_HUNYUAN_1_5 = {
+    "latent_channels": 4,
+    "block_out_channels": (8, 16, 16),
+    "layers_per_block": 1,
+    "spatial_compression_ratio": 4,
+    "temporal_compression_ratio": 2,
+}
+_NARROW_DC = (
+    _dc_blocks(1, 1)
+    | {
+        f"{part}_{key}": value
+        for part in ("encoder", "decoder")
+        for key, value in (
+            ("block_out_channels", (8, 16)),
+            ("layers_per_block", (1, 1)),
+            ("qkv_multiscales", ((), (3,))),
+        )
+    }
+    | {"latent_channels": 4, "attention_head_dim": 4}
+)
+_NARROW_LTX = {
+    "latent_channels": 4,
+    "block_out_channels": (8, 16),
+    "down_block_types": ("LTXVideoDownBlock3D",) * 2,
+    "decoder_block_out_channels": (8, 16),
+    "layers_per_block": (1, 1, 1),
+    "decoder_layers_per_block": (1, 1, 1),
+    "spatio_temporal_scaling": (True, False),
+    "decoder_spatio_temporal_scaling": (True, False),
+    "decoder_inject_noise": (False,) * 3,
+    "downsample_type": ("conv",) * 2,
+    "upsample_residual": (False,) * 2,
+    "upsample_factor": (1, 1),
+    "patch_size": 2,
 }
 _NARROW_LTX2 = {
     "latent_channels": 4,
@@ -178,6 +218,30 @@ AUTOENCODERS = {
         (16, 5, 40, 64),
         (3, 17, 320, 512),
         (_NARROW_HUNYUAN, (4, 2, 1, 2), (3, 5, 8, 16)),
+    ),
+    "hunyuan-video15": Autoencoder(
+        "HunyuanVideo 1.5's VAE",
+        "AutoencoderKLHunyuanVideo15",
+        {},
+        (32, 5, 30, 53),
+        (3, 17, 480, 848),
+        (_NARROW_HUNYUAN_1_5, (4, 2, 2, 3), (3, 3, 8, 12)),
+    ),
+    "dc": Autoencoder(
+        "Sana's DC-AE",
+        "AutoencoderDC",
+        _dc_blocks(3, 3) | {"upsample_block_type": "interpolate", "downsample_block_type": "Conv"},
+        (32, 32, 32),
+        (3, 1024, 1024),
+        (_NARROW_DC, (4, 4, 5), (3, 8, 10)),
+    ),
+    "ltx": Autoencoder(
+        "LTX-Video's VAE",
+        "AutoencoderKLLTXVideo",
+        {},
+        (128, 16, 16, 22),
+        (3, 121, 512, 704),
+        (_NARROW_LTX, (4, 2, 3, 4), (3, 3, 12, 16)),
     ),
     "ltx2": Autoencoder(
         "LTX-2's VAE",

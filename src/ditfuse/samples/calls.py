@@ -219,10 +219,67 @@ def cosmos(make: Maker, config: Any) -> Config:
     }
 
 
-def sdxl(make: Maker, config: Any) -> Config:
-    pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+def flux_like(make: Maker, config: Any) -> Config:
+    return {
+        "hidden_states": make.tokens(config.in_channels),
+        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
+        "img_ids": make.ids(*make.grid),
+        "txt_ids": make.ids(make.text, 1, 1),
+    }
+
+
+def fibo(make: Maker, config: Any) -> Config:
+    blocks = range(config.num_layers + config.num_single_layers)
+    layers = [make.noise(make.text, config.text_encoder_dim) for _ in blocks]
+    return flux_like(make, config) | {"text_encoder_layers": layers}
+
+
+def sana(make: Maker, config: Any) -> Config:
+    return {
+        "hidden_states": make.noise(config.in_channels, *make.grid[1:]),
+        "encoder_hidden_states": make.noise(make.text, config.caption_channels),
+        "encoder_attention_mask": make.text_mask(),
+    }
+
+
+def cogvideox(make: Maker, config: Any) -> Config:
+    angles = make.noise(math.prod(make.grid), config.attention_head_dim // 2)[0].float()
+    angles = angles.repeat_interleave(2, -1)
+    is_rotary = config.use_rotary_positional_embeddings
+    return {
+        "hidden_states": make.video(config.in_channels).transpose(1, 2).contiguous(),
+        "encoder_hidden_states": make.noise(make.text, config.text_embed_dim),
+        "image_rotary_emb": (angles.cos(), angles.sin()) if is_rotary else None,
+    }
+
+
+def ltx(make: Maker, config: Any) -> Config:
+    return dict(zip(("num_frames", "height", "width"), make.grid)) | {
+        "hidden_states": make.tokens(config.in_channels),
+        "encoder_hidden_states": make.noise(make.text, config.caption_channels),
+        "encoder_attention_mask": make.text_mask(),
+    }
+
+
+def kandinsky5(make: Maker, config: Any) -> Config:
+    return {
+        "hidden_states": make.video(config.in_visual_dim).movedim(1, -1).contiguous(),
+        "encoder_hidden_states": make.noise(make.text, config.in_text_dim),
+        "pooled_projections": make.noise(config.in_text_dim2),
+        "visual_rope_pos": [make.ids(size) for size in make.grid],
+        "text_rope_pos": make.ids(make.text),
+    }
+
+
+def unet(make: Maker, config: Any) -> Config:
     return {
         "sample": make.picture(config.in_channels),
         "encoder_hidden_states": make.noise(make.text, config.cross_attention_dim),
+    }
+
+
+def sdxl(make: Maker, config: Any) -> Config:
+    pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+    return unet(make, config) | {
         "added_cond_kwargs": {"text_embeds": make.noise(pooled), "time_ids": make.noise(6)},
     }

@@ -1,5 +1,6 @@
 """Each family at its published size and at a small one, with seeded random weights and inputs."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,7 +33,7 @@ class Sample:
 
     def shallow(self, blocks: int) -> "Sample":
         """The same width, with that many blocks of each kind."""
-        counts = {key: blocks for key in self.config if key.endswith("layers") and key[0] == "n"}
+        counts = {key: blocks for key in self.config if re.fullmatch("n.*(layers|blocks)", key)}
         places = {
             key: [place for place in value if place < blocks]
             for key, value in self.config.items()
@@ -68,7 +69,8 @@ class Sample:
         timestep = (
             (sigma * self.time_scale).to(inputs[self.time_key]).expand_as(inputs[self.time_key])
         )
-        prediction = model(**inputs | {self.latent_key: latents, self.time_key: timestep})[0]
+        output = model(**inputs | {self.latent_key: latents, self.time_key: timestep})
+        prediction = output if isinstance(output, Tensor) else output[0]
         prediction = torch.stack(prediction) if isinstance(prediction, list) else prediction
         # Qwen-Image 2.1 predicts for the prompt too, and HunyuanVideo 1.5 for its first channels.
         missing = latents.shape[1] - prediction.shape[1]
@@ -298,6 +300,93 @@ SAMPLES = {
         calls.cosmos,
         _TWO_HEADS | {"text_embed_dim": 32, "adaln_lora_dim": 16, "max_size": (4, 16, 16)},
         time_scale=1.0,
+    ),
+    "longcat-image": Sample(
+        "LongCat-Image",
+        "LongCatImageTransformer2DModel",
+        {"num_layers": 10, "num_single_layers": 20},
+        (1, 64, 64),
+        512,
+        calls.flux_like,
+        _TWO_HEADS | {"joint_attention_dim": 32},
+        time_scale=1.0,
+    ),
+    "ovis-image": Sample(
+        "Ovis-Image",
+        "OvisImageTransformer2DModel",
+        {"num_layers": 6, "num_single_layers": 27},
+        (1, 64, 64),
+        256,
+        calls.flux_like,
+        _TWO_HEADS | {"joint_attention_dim": 32},
+        time_scale=1.0,
+    ),
+    "fibo": Sample(
+        "Bria Fibo",
+        "BriaFiboTransformer2DModel",
+        {"num_layers": 8, "num_single_layers": 38, "in_channels": 48},
+        (1, 64, 64),
+        512,
+        calls.fibo,
+        _TWO_HEADS | {"joint_attention_dim": 32, "text_encoder_dim": 32},
+    ),
+    "skyreels-v2": Sample(
+        "SkyReels V2 1.3B",
+        "SkyReelsV2Transformer3DModel",
+        {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
+        (25, 34, 60),
+        512,
+        calls.wan,
+        _NARROW_WAN,
+    ),
+    "sana": Sample(
+        "Sana 1.6B",
+        "SanaTransformer2DModel",
+        {"num_layers": 20},
+        (1, 32, 32),
+        300,
+        calls.sana,
+        {
+            "num_attention_heads": 4,
+            "num_cross_attention_heads": 2,
+            "cross_attention_head_dim": 64,
+            "cross_attention_dim": 128,
+            "caption_channels": 32,
+        },
+    ),
+    "cogvideox": Sample(
+        "CogVideoX 5B",
+        "CogVideoXTransformer3DModel",
+        {"num_attention_heads": 48, "num_layers": 42, "use_rotary_positional_embeddings": True},
+        (13, 30, 45),
+        226,
+        calls.cogvideox,
+        _TWO_HEADS | {"text_embed_dim": 32, "time_embed_dim": 32},
+    ),
+    "ltx": Sample(
+        "LTX-Video 2B",
+        "LTXVideoTransformer3DModel",
+        {"num_layers": 28},
+        (21, 16, 22),
+        128,
+        calls.ltx,
+        _TWO_HEADS | {"cross_attention_dim": 128, "caption_channels": 32},
+    ),
+    "kandinsky5": Sample(
+        "Kandinsky 5 Lite",
+        "Kandinsky5Transformer3DModel",
+        {
+            "in_visual_dim": 16,
+            "out_visual_dim": 16,
+            "model_dim": 1792,
+            "ff_dim": 7168,
+            "num_text_blocks": 2,
+            "num_visual_blocks": 32,
+        },
+        (31, 32, 48),
+        256,
+        calls.kandinsky5,
+        {"model_dim": 128, "ff_dim": 256, "time_dim": 32, "in_text_dim": 32, "in_text_dim2": 32},
     ),
     "sdxl": Sample(
         "SDXL",

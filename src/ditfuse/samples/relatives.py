@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ditfuse.samples.calls import Config, Maker
+from ditfuse.samples.calls import Config, Maker, unet
 from ditfuse.samples.denoisers import SAMPLES, Sample
 
 _Z_WIDTHS: Config = {"dim": 3840, "n_heads": 30, "n_kv_heads": 30}
@@ -153,6 +153,13 @@ RELATIVES = {
             face_encoder_hidden_dim=16,
         ),
         grid=(6, 30, 52),
+    ),
+    "sd1.5": replace(
+        SAMPLES["sdxl"],
+        title="SD 1.5",
+        config={"cross_attention_dim": 768},
+        grid=(1, 32, 32),
+        conditioning=unet,
     ),
     "pixart": Sample(
         "PixArt",

@@ -44,7 +44,7 @@ def accepts(rig, changes):
         # An index past a table's end would ruin the GPU.
         if "timestep_indices" in inputs and inputs["timestep_indices"].is_cuda:
             copy.deepcopy(model).cpu()(**tree_map_only(torch.Tensor, torch.Tensor.cpu, inputs))
-        return bool(model(**inputs))
+        return bool(tensors_of(model(**inputs)))
     return False
 
 
@@ -162,7 +162,8 @@ class NeverWorseContract:
         gradients = []
         for model in (rig.stock, patch(rig.twin)):
             torch.manual_seed(1)
-            to_q = attentions(model.requires_grad_(False))[0].to_q
+            first = attentions(model.requires_grad_(False))[0]
+            to_q = first.to_q if hasattr(first, "to_q") else first.to_query
             down, up = (
                 rig.noise(*shape).mul(0.1).requires_grad_()
                 for shape in ((to_q.in_features, 2), (2, to_q.out_features))

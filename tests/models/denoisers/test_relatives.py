@@ -72,6 +72,17 @@ class TestWanAnimate(RelativeContract):
     test_fp8_linears = None  # Stock's result is not finite with them.
 
 
+class TestSD15(RelativeContract):
+    family, sample = basic.FAMILY, RELATIVES["sd1.5"]
+    unfused_in_training = ("ResnetBlock2D", "Downsample2D", "Upsample2D", "row_backward")
+    cacheable = False
+    left_by_fusing = ("Attention: its processor is a FusedAttnProcessor2_0",)
+    first_grid, other_grids = (16, 16), ((24, 16), (16, 32))
+
+    def with_heads(self, sample, choose):
+        return sample.with_config(attention_head_dim=choose([1, 2, 4]))
+
+
 class TestPixArt(RelativeContract):
     family, sample = basic.FAMILY, RELATIVES["pixart"]
     left_by_fusing = ("Attention: its processor is a FusedAttnProcessor2_0",)

@@ -25,7 +25,7 @@ def channels_last(x):
 def run(vae, direction, x):
     with on_kernels():
         result = getattr(vae, direction)(x, return_dict=False)[0]
-    return result.parameters if direction == "encode" else result
+    return getattr(result, "parameters", result)  # Most encoders give a distribution.
 
 
 class Pair:

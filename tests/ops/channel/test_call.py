@@ -28,7 +28,7 @@ def wide(parameter):
 @given(
     shape=st.tuples(st.integers(1, 2), st.sampled_from([4, 6, 40]), *[st.integers(2, 3)] * 3),
     terms=st.sampled_from(["", "b", "r", "brs"]),
-    norm=st.sampled_from(["", "group", "unit", "rms"]),
+    norm=st.sampled_from(["", "group", "unit", "rms", "rsqrt"]),
     flags=st.tuples(*[st.booleans()] * 5),
     padding=st.tuples(*[st.integers(0, 1)] * 6),
     modes=st.tuples(st.sampled_from(PAD_MODES), st.sampled_from(PAD_MODES[:2])),
@@ -49,8 +49,8 @@ def test_any_shape(device, shape, terms, norm, flags, padding, modes, orders, el
         bias=make(channels) if "b" in terms else None,
         residual=make(*shape) if "r" in terms else None,
         residual_bias=make(channels) if "s" in terms else None,
-        weight=make(channels) if norm in ("group", "unit") else None,
-        shift=make(channels) if norm == "group" else None,
+        weight=make(channels) if norm in ("group", "unit", "rsqrt") else None,
+        shift=make(channels) if norm in ("group", "rsqrt") else None,
         history=make(*shape[:2], 1, *shape[3:]) if remembers else None,
         keeps_sum=keeps_sum,
         norm=norm,
@@ -129,7 +129,7 @@ def test_pytorch_normalises_if_the_self_check_fails(device, auto_has_kernels, mo
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["unit", "rms"])
+@pytest.mark.parametrize("kind", ["unit", "rms", "rsqrt"])
 @pytest.mark.parametrize("order", [PLANAR, LAST, BY_FRAME])
 def test_sums_of_squares_are_pytorchs(kind, dtype, order):
     for channels in (16, 96, 160, 384, 640, 1024):

@@ -110,6 +110,31 @@ def test_a_weight_around_zero_rounds_in_its_own_dtype(device, dtype):
     )
 
 
+def test_gemmas_norm_adds_its_one_in_fp32(device, dtype):
+    x, (weight,) = maker(device, dtype)(5, C), maker(device, dtype)(1, C)
+
+    def eager():
+        y = x.float()
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return (y * (1.0 + weight.float())).to(dtype)
+
+    norm = Norm("rms_by_mean", weight=weight, plus_one="fp32")
+    assert_agree(lambda: modulate(x, None, norm=norm), eager)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "rms", "plus_one": "fp32"},
+        {"kind": "rms_by_mean", "plus_one": "fp16"},
+        {"kind": "rms_by_mean", "plus_one": "fp32", "rounding": "before_weight"},
+    ],
+)
+def test_an_unrounded_one_is_only_for_a_norm_written_by_hand(options):
+    with pytest.raises(ValueError, match="plus_one"):
+        Norm(**options)
+
+
 def test_stages_can_be_left_out(device, dtype):
     x, y, scale = maker(device, dtype)(3, 4, C)
     assert_agree(lambda: modulate(x, scale), lambda: x * (1 + scale))

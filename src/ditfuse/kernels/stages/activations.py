@@ -77,6 +77,8 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tens
         return _gelu_in_steps(x, x)
     elif FUNCTION == "gelu_in_wide_steps":
         return _gelu_in_steps(x, z)
+    elif FUNCTION == "quick_gelu":
+        return multiply(x, _sigmoid(times(x, 1.702).to(tl.float32)).to(x.dtype))
     else:
         tl.static_assert(FUNCTION == "gelu_erf", "unknown activation")
         return z * 0.5 * (1.0 + _erf(z * 0.7071067811865476, ERF))

@@ -16,6 +16,7 @@ from ditfuse.kernels.stages.arithmetic import (
     plus,
     quick_divide,
     rounded,
+    rsqrt,
     times,
 )
 from ditfuse.kernels.stages.maps import channel_span, load_map, load_parameter
@@ -90,6 +91,8 @@ def squares_over_channels(
         least = tl.minimum(least, magnitude(values))
         if NORM.kind == "unit":
             sums = fma(values, values, sums)
+        elif NORM.kind == "rsqrt":
+            sums = add(sums, values.to(tl.float32) * values.to(tl.float32))
         else:
             sums = add(sums, (values * values).to(tl.float32))
     if NORM.tree.vector == 1:
@@ -103,10 +106,15 @@ def squares_over_channels(
 def length(
     squares: tl.tensor, least: tl.tensor, numbers: tl.tuple, DTYPE: tl.constexpr, NORM: tl.constexpr
 ) -> tl.tuple:
-    """What each position's channels are divided by, and whether `quick_divide` can do that."""
+    """What each position's channels are divided by, and whether `quick_divide` can do that.
+
+    An "rsqrt" norm multiplies instead.
+    """
     if NORM.kind == "unit":
         root = tl.sqrt_rn(squares)
         root = tl.where(root < numbers[0], numbers[0], root)
+    elif NORM.kind == "rsqrt":
+        root = rsqrt(plus(squares * numbers[1], numbers[0]))
     else:
         mean = plus((squares * numbers[1]).to(DTYPE), numbers[0])
         root = tl.sqrt_rn(mean.to(tl.float32)).to(DTYPE).to(tl.float32)
@@ -133,6 +141,12 @@ def normalised(
     if NORM.kind == "group":
         y = (x.to(tl.float32) - shift) * weight if NORM.centred else fma(weight, x, shift)
         y = rounded(y, x.dtype)
+    elif NORM.kind == "rsqrt":
+        y = rounded(x.to(tl.float32) * divisor[0], x.dtype)
+        if weight is not None:
+            y = multiply(y, weight)
+        if shift is not None:
+            y = add(y, shift)
     else:
         if divisor[1]:  # noqa: SIM108  Triton would compute both sides of an expression.
             y = quick_divide(x.to(tl.float32), divisor[0])

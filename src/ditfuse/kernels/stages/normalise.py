@@ -58,6 +58,16 @@ def statistics(x: tl.tensor, numbers: tl.tuple, NORM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _factor(weight: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
+    if NORM.plus_one == "fp32":
+        return weight.to(tl.float32) + 1.0
+    elif NORM.plus_one:
+        return weight + 1.0
+    else:
+        return weight
+
+
+@triton.jit
 def finish(
     x: tl.tensor,
     mean: tl.tensor,
@@ -67,8 +77,8 @@ def finish(
     NORM: tl.constexpr,
 ) -> tl.tensor:
     """`x` normalised by its statistics, with weight, bias and rounding."""
-    if NORM.plus_one and weight is not None:
-        weight += 1.0
+    if weight is not None:
+        weight = _factor(weight, NORM)
     y, scale = x.to(tl.float32), _beside(scale, x)
     if NORM.kind == "layer":
         y -= _beside(mean, x)
@@ -113,7 +123,7 @@ def norm_gradients(
     The second counts only if the norm uses x twice, and the last only if it takes a plain mean.
     """
     z, r = x.to(tl.float32), _beside(scale, x)
-    factor = 1.0 if weight is None else (weight + 1.0 if NORM.plus_one else weight)
+    factor = 1.0 if weight is None else _factor(weight, NORM)
     if NORM.rounding != "before_weight":
         dy = dy.to(tl.float32)
         for_weight = dy * (z * r)

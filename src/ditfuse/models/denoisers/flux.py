@@ -1,5 +1,6 @@
 """FLUX.1."""
 
+import functools
 from typing import Any
 
 from diffusers.models.transformers import transformer_flux as stock
@@ -9,9 +10,11 @@ from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
     PROJECTIONS,
     Tables,
+    apart,
     attend,
     flux_heads,
     project_dense,
+    project_out,
 )
 from ditfuse.models.parts.blocks import (
     feed_forward,
@@ -75,14 +78,10 @@ def one_stream(block: Any, x: Tensor, emb: Tensor, options: dict[str, Any]) -> T
     return gated(x, block.proj_out(y), *per_sample(gate), clip=True)
 
 
-@Recipe(
-    stock,
-    "FluxAttention",
-    processors=["FluxAttnProcessor"],
-    restates=["apply_rotary_emb", *PROJECTIONS],
-    reviewed="b8bebed2",
-)
-def attention(
+def attention_in(
+    source: Any,
+    by_count: bool,
+    is_dense: bool,
     attn: Any,
     hidden_states: Tokens,
     encoder_hidden_states: Tokens | None = None,
@@ -92,13 +91,28 @@ def attention(
     ip_hidden_states: object = None,  # These two are meant for other processors.
     ip_adapter_masks: object = None,
 ) -> Tensor | tuple[Tensor, Tensor] | Declined:
+    """With `is_dense`, that file's processor copies each stream before its output linear."""
     text = encoder_hidden_states
     if (text is None) != (attn.added_kv_proj_dim is None):
         return Declined("it has text without projections for it, or those without text")
-    y = attend(
-        stock, attn, *flux_heads(stock, attn, hidden_states, text, image_rotary_emb), attention_mask
-    )
-    return y if text is None else project_dense(attn, y, text.shape[1])
+    heads = flux_heads(source, attn, hidden_states, text, image_rotary_emb, by_count)
+    y = attend(source, attn, *heads, attention_mask)
+    del heads
+    if text is None:
+        return y
+    if is_dense:
+        return project_dense(attn, y, text.shape[1])
+    text_y, y = apart(y, text.shape[1])
+    return project_out(attn, y), attn.to_add_out(text_y)
+
+
+attention = Recipe(
+    stock,
+    "FluxAttention",
+    processors=["FluxAttnProcessor"],
+    restates=["apply_rotary_emb", *PROJECTIONS],
+    reviewed="b8bebed2",
+)(functools.partial(attention_in, stock, False, True))
 
 
 @Recipe(stock, "FluxPosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="9470ca20")

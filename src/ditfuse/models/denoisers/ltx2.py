@@ -14,6 +14,7 @@ from ditfuse.models.parts.attention import (
     across_heads,
     at_least_fp32,
     attend,
+    mask_by_head,
     project_out,
     queries_and_keys,
     rotated,
@@ -243,9 +244,7 @@ def attention(
     key_tables = query_rotary_emb if key_rotary_emb is None else key_rotary_emb
     if not (_knows_tables(attn, x, query_rotary_emb) and _knows_tables(attn, context, key_tables)):
         return Declined("its rotary tables are not of a kind and shape that the recipe knows")
-    if mask is not None:
-        prepared = attn.prepare_attention_mask(mask, context.shape[1], context.shape[0])
-        mask = prepared.view(context.shape[0], attn.heads, -1, prepared.shape[-1])
+    mask = mask_by_head(attn, mask, context)
     logits = None if attn.to_gate_logits is None else attn.to_gate_logits(x)
 
     # The linears run in stock's order, which offloading relies on to fetch weights ahead.

@@ -1,5 +1,6 @@
 """Wan 2.1 and 2.2: text and image to video, with a timestep for each sample or each token."""
 
+import functools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -53,13 +54,18 @@ def unknown_parameters(block: Any, temb: Tensor) -> Declined | None:
 
 
 def through_block(
-    block: Any, x: Tensor, text: Tensor, temb: Tensor, rotary_emb: Sequence[Tensor]
+    block: Any,
+    x: Tensor,
+    text: Tensor,
+    temb: Tensor,
+    rotary_emb: Sequence[Tensor],
+    mask: Tensor | None = None,
 ) -> Tensor:
     table = block.scale_shift_table[0].to(temb.device, torch.float32)
     take = Tabled(temb if temb.dim() == 4 else temb[:, None], table, _PARAMETERS)
 
     y = modulated(block.norm1, x, upcast=True, **take(shift="shift", scale="scale"))
-    y = block.attn1(y, None, None, rotary_emb)
+    y = block.attn1(y, None, mask, rotary_emb)
     if may_skip(block.norm2, nn.Identity):
         x = y = gated(x, y, dtype=x.dtype, **take(gate="gate"))
     else:
@@ -81,20 +87,16 @@ def _rope(cos: Tensor, sin: Tensor) -> Rope:
     return Rope(cos[missing_axes][..., 0::2], sin[missing_axes][..., 1::2])
 
 
-@Recipe(
-    stock,
-    "WanAttention",
-    processors=["WanAttnProcessor"],
-    restates=["_get_qkv_projections"],
-    reviewed="5c7e86e9",
-)
-def attention(
+def attention_in(
+    source: Any,
+    always_parallel: bool,
     attn: Any,
     hidden_states: Tokens,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
     rotary_emb: Tables = None,
 ) -> Tensor | Declined:
+    """`always_parallel` says that the ranks share the attention to the context too."""
     if rotary_emb is not None and rotary_emb[0].dtype != rotary_emb[1].dtype:
         return Declined("its rotary tables differ in dtype")
     context, image, heads = encoder_hidden_states, None, (attn.heads, -1)
@@ -103,10 +105,10 @@ def attention(
         image, context = context[:, :split], context[:, split:]
 
     if attn.fused_projections:
-        q, k, v = stock._get_qkv_projections(attn, hidden_states, context)
+        q, k, v = source._get_qkv_projections(attn, hidden_states, context)
     else:
-        source = hidden_states if context is None else context
-        q, k, v = linears(hidden_states, attn.to_q, attn.to_k, attn.to_v, context=source)
+        keys = hidden_states if context is None else context
+        q, k, v = linears(hidden_states, attn.to_q, attn.to_k, attn.to_v, context=keys)
     v = torch.unflatten(v, 2, heads)
     if rotary_emb is None:
         q = torch.unflatten(modulated(attn.norm_q, q), 2, heads)
@@ -119,13 +121,20 @@ def attention(
 
     from_image = None
     if image is not None:
-        image_k, image_v = stock._get_added_kv_projections(attn, image)
+        image_k, image_v = source._get_added_kv_projections(attn, image)
         image_k = modulated(attn.norm_added_k, image_k)
-        from_image = attend(
-            stock, attn, q, image_k.unflatten(2, heads), image_v.unflatten(2, heads), parallel=False
-        )
-    y = attend(stock, attn, q, k, v, attention_mask, parallel=context is None)
+        image_k, image_v = image_k.unflatten(2, heads), image_v.unflatten(2, heads)
+        from_image = attend(source, attn, q, image_k, image_v, parallel=always_parallel)
+    y = attend(source, attn, q, k, v, attention_mask, parallel=always_parallel or context is None)
     return project_out(attn, y if from_image is None else gated(y, from_image))
 
+
+attention = Recipe(
+    stock,
+    "WanAttention",
+    processors=["WanAttnProcessor"],
+    restates=["_get_qkv_projections"],
+    reviewed="5c7e86e9",
+)(functools.partial(attention_in, stock, False))
 
 FAMILY = Family(blocks=[block], parts=[attention, shared.gelu_layer, *shared.NORMS])

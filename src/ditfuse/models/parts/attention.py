@@ -180,6 +180,14 @@ def real_rope(tables: Tables, like: Tensor) -> Rope | None:
     return None if tables is None else Rope(*at_least_fp32(tables, like))
 
 
+def mask_by_head(attn: Any, mask: Tensor | None, context: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    batch, tokens, _ = context.shape
+    prepared = attn.prepare_attention_mask(mask, tokens, batch)
+    return prepared.view(batch, attn.heads, -1, prepared.shape[-1])
+
+
 def attend(
     stock: Any,
     attn: Any,
@@ -220,13 +228,24 @@ def project_dense(attn: Any, y: Tensor, text: int) -> tuple[Tensor, Tensor]:
     return project_out(attn, y.contiguous()), attn.to_add_out(text_y.contiguous())
 
 
-def flux_heads(stock: Any, attn: Any, image: Tensor, text: Tensor | None, tables: Tables) -> Heads:
-    """q, k and v in both generations of FLUX: text first, and one table for all tokens."""
+def flux_heads(
+    stock: Any,
+    attn: Any,
+    image: Tensor,
+    text: Tensor | None,
+    tables: Tables,
+    by_count: bool = False,
+) -> Heads:
+    """q, k and v in both generations of FLUX: text first, and one table for all tokens.
+
+    With `by_count`, stock takes the number of heads from the module, and not their size.
+    """
     if attn.fused_projections:
         projections = stock._get_qkv_projections(attn, image, text)
     else:
         projections = project(attn, image) + ([] if text is None else project_added(attn, text))
-    rope, heads = real_rope(tables, image) if text is None else None, (-1, attn.head_dim)
+    rope = real_rope(tables, image) if text is None else None
+    heads = (attn.heads, -1) if by_count else (-1, attn.head_dim)
     own = stream(projections[:3], heads, attn.norm_q, attn.norm_k, rope)
     if text is None:
         return queries_and_keys(own)

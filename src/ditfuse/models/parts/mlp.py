@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ditfuse.models.parts import projections  # noqa: F401  It reviews Linear.
 from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.remaking import made
-from ditfuse.ops.activation import gelu, swiglu
+from ditfuse.ops.activation import geglu, gelu, swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
 from ditfuse.patching.skipping import Reviewed, may_skip
@@ -51,6 +51,13 @@ def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
     alike = is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
     return made(swiglu, gate, up) if alike else F.silu(gate) * up
+
+
+def gated_gelu(gate: Tensor, up: Tensor) -> Tensor:
+    """`gelu(gate) * up`, with the tanh approximation."""
+    if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
+        return geglu(gate, up, approximate="tanh")
+    return F.gelu(gate, approximate="tanh") * up
 
 
 def _in_turn(y: Tensor, hidden: Tensor, activate: Callable[..., Tensor]) -> Tensor:

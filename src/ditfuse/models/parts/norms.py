@@ -89,10 +89,11 @@ def fusable(
     """
     cls = module.__class__
     reader = READERS.get((cls.__module__, cls.__name__))
+    of_floats = "fp32" if upcast and cls is nn.LayerNorm else of_floats
     if reader and not own and "forward" in module.__dict__:
         module = borrowed(module, x.device)
     norm = reader(module) if reader and (own or may_skip(module, cls)) else None
-    upcasts = norm is not None and norm.rounding == "fp32"
+    upcasts = norm is not None and (norm.rounding == "fp32" or (upcast and of_floats == "fp32"))
     if norm is None or not (
         norm.width == x.shape[-1]
         and x.dtype in KERNEL_DTYPES
@@ -101,9 +102,9 @@ def fusable(
         and (x.is_cuda or x.device.type != "npu")
     ):
         norm = None
-    elif of_floats or norm.plus_one:  # A module with 1 + weight upcasts its input itself.
+    elif of_floats or norm.plus_one is True:  # A module with 1 + weight upcasts its input itself.
         norm = _of_floats(norm, x, of_floats or "output")
-    elif norm.rounding == "output":
+    elif norm.rounding == "output" and not norm.plus_one:
         norm = _as_pytorch_takes_it(norm, x, x.dtype)
     elif reader is read_written_out and norm.weight.dtype != x.dtype:  # type: ignore[union-attr]
         # It rounds to x's dtype before the weight, and not to the weight's.

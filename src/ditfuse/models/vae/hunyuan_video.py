@@ -36,10 +36,14 @@ def resnet_block(block: Any, x: Map) -> None:
     x.add(skip)
 
 
-@layer(stock, "HunyuanVideoCausalConv3d", reviewed="29b54132")
-def causal_convolution(module: Any, x: Map) -> None:
+def padded_convolution(module: Any, x: Map) -> None:
     pad(x, module.time_causal_padding, module.pad_mode)
     through(module.conv, x)
+
+
+causal_convolution = layer(stock, "HunyuanVideoCausalConv3d", reviewed="29b54132")(
+    padded_convolution
+)
 
 
 def _doubled(x: Tensor, factors: tuple[float, ...]) -> Tensor:

@@ -36,8 +36,7 @@ def _with_repeated_ends(x: Tensor, before: int, after: int | None) -> Tensor:
     return torch.cat(pieces, 2)
 
 
-@layer(stock, "LTX2VideoCausalConv3d", reviewed="9b125153")
-def causal_convolution(module: Any, x: Map, causal: bool = True) -> Declined | None:
+def convolution_after_repeats(module: Any, x: Map, causal: bool = True) -> Declined | None:
     reach = module.kernel_size[0] - 1
     before, after = (reach, None) if causal else (reach // 2, reach // 2)
     if len(x.shape) != 5 or not can_pad([reach], "replicate"):
@@ -46,6 +45,18 @@ def causal_convolution(module: Any, x: Map, causal: bool = True) -> Declined | N
     x.follow(_with_repeated_ends, before, after)
     through(module.conv, x)
     return None
+
+
+causal_convolution = layer(stock, "LTX2VideoCausalConv3d", reviewed="9b125153")(
+    convolution_after_repeats
+)
+
+
+def add_shortcut(block: Any, x: Map, skip: Map) -> None:
+    if block.norm3 is not None:
+        skip.reset(block.norm3(skip.tensor().movedim(1, -1)).movedim(-1, 1))
+    through_each(skip, block.conv_shortcut)
+    x.add(skip)
 
 
 @layer(stock, "LTX2VideoResnetBlock3d", reviewed="324d52b0")
@@ -60,10 +71,7 @@ def resnet_block(
     through(block.conv1, x, causal=causal)
     through_each(x, block.norm2, block.nonlinearity, block.dropout)
     through(block.conv2, x, causal=causal)
-    if block.norm3 is not None:
-        skip.reset(block.norm3(skip.tensor().movedim(1, -1)).movedim(-1, 1))
-    through_each(skip, block.conv_shortcut)
-    x.add(skip)
+    add_shortcut(block, x, skip)
     return None
 
 

@@ -32,6 +32,7 @@ class ChannelFields(NamedTuple):
     history: Tensor | None = None  # Frames that take the place of the last padding before x's.
     keeps_sum: bool = False  # The sum is a first result.
     # "group" is `F.group_norm`, "unit" is `F.normalize` times `factor`, and "rms" has no weight.
+    # "rsqrt" is diffusers' `RMSNorm`, whose statistics are in fp32.
     norm: str = ""
     norm_axes: Axes = ()  # The layout whose order the norm follows, if it is not that of x.
     groups: int = 1
@@ -90,7 +91,7 @@ class ChannelFields(NamedTuple):
         x = self.x
         checks.check_axes("x", x, 2)
         checks.check_float("x", x)
-        checks.check_choice("norm", self.norm, ("", "group", "unit", "rms"))
+        checks.check_choice("norm", self.norm, ("", "group", "unit", "rms", "rsqrt"))
         checks.check_choice("activation", self.activation, ("", "silu", "byte"))
         checks.check_choice("space_mode", self.space_mode, PAD_MODES)
         checks.check_choice("time_mode", self.time_mode, PAD_MODES)
@@ -150,6 +151,10 @@ class ChannelFields(NamedTuple):
             x = axes.arranged(x, self.read_axes)
         if self.norm == "rms":
             return x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + self.eps)
+        if self.norm == "rsqrt":
+            y = (x * torch.rsqrt(mean_square(x) + self.eps)).to(x.dtype)
+            y = y if self.weight is None else y * _along_channels(self.weight, x)
+            return _biased(y, self.shift)
         if self.norm == "unit":
             y = F.normalize(checks.at_least_float32(x), dim=1, eps=self.eps).to(x.dtype)
             y = y * self.factor * _along_channels(self.weight, x)
@@ -167,6 +172,12 @@ class ChannelFields(NamedTuple):
         if any(self.pads[:4]):
             y = F.pad(y, (*self.pads[:4], 0, 0)[: 2 * y.dim() - 4], self.space_mode)
         return F.pad(y, (0, 0, 0, 0, before, after), self.time_mode) if before or after else y
+
+
+def mean_square(x: Tensor) -> Tensor:
+    """Over the channels in fp32, as a norm takes it that is given them as its last axis."""
+    moved = checks.at_least_float32(x.movedim(1, -1))
+    return moved.pow(2).mean(-1, keepdim=True).movedim(-1, 1)
 
 
 def _along_channels(parameter: Tensor | None, x: Tensor) -> Tensor | float:

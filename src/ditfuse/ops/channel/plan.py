@@ -98,7 +98,8 @@ def _launch(
     programs, grid = geometry.grid(out.shape, tile, flat)
     space, time = int(call.doubles_space), int(call.doubles_time)
     remembered = 0 if call.history is None else call.history.shape[2]
-    factor = mean_factor(x.numel() // channels, channels) if call.norm == "rms" else call.factor
+    is_mean = call.norm in ("rms", "rsqrt")
+    factor = mean_factor(x.numel() // channels, channels) if is_mean else call.factor
     arguments = (
         grid,
         _integers((frames << time) - time, front, time, remembered),

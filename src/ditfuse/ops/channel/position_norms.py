@@ -8,6 +8,7 @@ import torch
 
 from ditfuse.ops.channel import axes, geometry
 from ditfuse.ops.channel.axes import Axes
+from ditfuse.ops.channel.fields import mean_square
 from ditfuse.ops.reduction import MeanTree, mean_tree, reduction_block
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Probe
@@ -59,14 +60,14 @@ def channel_tree(shape: Sequence[int], layout: Axes, itemsize: int) -> MeanTree 
 def plan_position_norm(
     kind: str, shape: Sequence[int], layout: Axes, dtype: torch.dtype
 ) -> tuple[ChannelNorm | None, Probe | str]:
-    """The stage, and what must hold for it to be exact. A "unit" norm adds up fp32 values."""
-    tree = channel_tree(shape, layout, 4 if kind == "unit" else dtype.itemsize)
+    """The stage, and what must hold for it to be exact. Only "rms" squares in x's dtype."""
+    itemsize, positions = dtype.itemsize if kind == "rms" else 4, _PROBE_POSITIONS
+    tree = channel_tree(shape, layout, itemsize)
     if isinstance(tree, str):
         return None, f"{tree}, so it does the norm"
     stage = ChannelNorm(kind, tree, tree.lanes * max(tree.vector, 4))
     if stage.sums > _MOST_SUMS:
         return None, "a map of so few positions is left to PyTorch's norm"
-    itemsize, positions = 4 if kind == "unit" else dtype.itemsize, _PROBE_POSITIONS
     samples: list[tuple[Axes, Axes]] = [
         ((1, shape[1], positions + n), (0, 1, 2)) for n in (0, 2, 1)
     ]
@@ -107,5 +108,8 @@ def _has_pytorch_squares(x: torch.Tensor, stage: ChannelNorm, layout: Axes) -> b
         length = torch.linalg.vector_norm(x.float(), dim=1, keepdim=True)
         return same_bits(squares.double().sqrt().float(), length)
     factor = torch.tensor([squares.numel(), x.numel()], device="cpu").float()
-    mean = torch.mean(x**2, dim=1, keepdim=True, dtype=torch.float32)
+    if stage.kind == "rsqrt":
+        mean = mean_square(x)
+    else:
+        mean = torch.mean(x**2, dim=1, keepdim=True, dtype=torch.float32)
     return same_bits(squares * (factor[0] / factor[1]), mean)

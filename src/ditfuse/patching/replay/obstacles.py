@@ -11,9 +11,7 @@ from torch.nn.modules import module as torch_module
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.forwards import is_class_forward
 from ditfuse.patching.replay.code import Function
-from ditfuse.patching.skipping import FAMILIAR_CODE, class_of
-
-_COLLECTING = "transformers.utils.output_capturing"
+from ditfuse.patching.skipping import COLLECTING, FAMILIAR_CODE, class_of, only_collects
 
 
 def in_surroundings() -> str | None:
@@ -21,7 +19,7 @@ def in_surroundings() -> str | None:
         return "there is a hook on all modules"
     if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
         return "a dispatch or function mode is on"
-    collector = getattr(sys.modules.get(_COLLECTING), "_active_collector", None)
+    collector = getattr(sys.modules.get(COLLECTING), "_active_collector", None)
     return "a model around it collects its states" if collector and collector.get() else None
 
 
@@ -40,10 +38,7 @@ def moving_weights(module: nn.Module) -> bool:
 
 
 def in_module(module: nn.Module, is_outermost: bool) -> str | None:
-    """The hooks and wrappers of the outermost one run outside its graph.
-
-    transformers' own hooks hand their states to the model, which returns them.
-    """
+    """The hooks and wrappers of the outermost one run outside its graph."""
     name, own = type(module).__name__, vars(module)
     if moving_weights(module):
         return f"its {name} is under offloading or sharding"
@@ -51,7 +46,7 @@ def in_module(module: nn.Module, is_outermost: bool) -> str | None:
         return f"its {name} works with other ranks"
     if not is_outermost:
         hooks = (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
-        if any(getattr(hook, "__module__", None) != _COLLECTING for hook in hooks):
+        if not all(map(only_collects, hooks)):
             return f"its {name} has a hook"
         if "forward" in own and not is_class_forward(own["forward"], module):
             return f"a cache, casting or other code wraps the forward of its {name}"

@@ -1,0 +1,7 @@
+from benchmarks.support.step_case import StepCase
+from ditfuse.models.denoisers.sana import FAMILY
+from ditfuse.samples.denoisers import SAMPLES
+
+CASES = [
+    StepCase("Sana 1.6B, 1024²", FAMILY, SAMPLES["sana"], compiled=False, times_first_call=False)
+]

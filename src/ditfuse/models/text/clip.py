@@ -1,0 +1,57 @@
+"""CLIP's layers, for text and pictures. On 77 tokens, most of the gain is in spared Python."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import activations
+from transformers.models.clip import modeling_clip as stock
+
+from ditfuse.models.parts.blocks import residual_modulated
+from ditfuse.models.parts.mlp import is_usual
+from ditfuse.models.parts.norms import kernel_pays
+from ditfuse.models.parts.projections import linears
+from ditfuse.models.text.attention import attended
+from ditfuse.ops.activation import GELU
+from ditfuse.patching.arguments import Floats, Tokens
+from ditfuse.patching.family import Family
+from ditfuse.patching.recipe import Declined, Recipe
+
+
+@Recipe(stock, "CLIPEncoderLayer", reviewed="34e3e9f3 aee9be19 f499e2c2")
+def layer(layer: Any, hidden_states: Tokens, attention_mask: Any, **kwargs: Any) -> Tensor:
+    x, y = hidden_states, layer.layer_norm1(hidden_states)
+    y, _ = layer.self_attn(hidden_states=y, attention_mask=attention_mask, **kwargs)
+    if kernel_pays(x):
+        x, y = residual_modulated(x, y, None, layer.layer_norm2)
+    else:
+        y = layer.layer_norm2(x := x + y)
+    return x + layer.mlp(y)
+
+
+@Recipe(stock, "CLIPAttention", reviewed="77539691")
+def attention(
+    attn: Any, hidden_states: Tokens, attention_mask: Any = None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """It fuses nothing, but without it the layer's modules could not be direct ones."""
+    q, k, v = linears(hidden_states, attn.q_proj, attn.k_proj, attn.v_proj)
+    heads = (-1, attn.head_dim)
+    q, k, v = [torch.unflatten(x, -1, heads).transpose(1, 2) for x in (q, k, v)]
+    options = {"scaling": attn.scale, "dropout": attn.dropout if attn.training else 0.0}
+    y, weights = attended(stock, attn, q, k, v, attention_mask, options | kwargs)
+    return attn.out_proj(y), weights
+
+
+@Recipe(stock, "CLIPMLP", reviewed="2bcbdb24")
+def mlp(module: Any, hidden_states: Floats) -> Tensor:
+    return module.fc2(module.activation_fn(module.fc1(hidden_states)))
+
+
+@Recipe(activations, "QuickGELUActivation", reviewed="5ab07d87")
+def quick_gelu(module: Any, input: Floats) -> Tensor | Declined:
+    if not is_usual(input):
+        return Declined("its input is not in the usual order")
+    return GELU((input, None, "quick_gelu", False), (None,))[0]
+
+
+FAMILY = Family([layer], [attention, mlp, quick_gelu])
