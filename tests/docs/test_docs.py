@@ -22,6 +22,7 @@ from tests.models.rig import on_kernels
 from tests.offloading.simulation import SimulatedLink
 from tests.support.bits import assert_agree
 from tests.support.tensors import maker
+from tools import pipelines
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -83,6 +84,16 @@ def test_the_benchmark_tables_come_from_the_stored_results(name):
 
 def test_the_table_of_denoisers_comes_from_the_code():
     assert "| `Flux2Transformer2DModel` |" in tables.page_text() == tables.PAGE.read_text()
+
+
+def test_the_table_of_pipelines_comes_from_the_code():
+    found = {own.name: own.left_as_stock() for own in pipelines.pipelines()}
+    assert (found["FluxPipeline"], found["CogVideoXPipeline"]) == (
+        set(),
+        {"AutoencoderKLCogVideoX"},
+    )
+    if f"diffusers {diffusers.__version__}," in pipelines.PAGE.read_text():
+        assert pipelines.page_text() == pipelines.PAGE.read_text()
 
 
 @pytest.mark.usefixtures("no_downloads")
