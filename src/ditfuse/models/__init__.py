@@ -61,6 +61,7 @@ _denoiser("sana", "SanaTransformer2DModel", "transformers.sana_transformer")
 _denoiser("cogvideox", "CogVideoXTransformer3DModel", "transformers.cogvideox_transformer_3d")
 _denoiser("ltx", "LTXVideoTransformer3DModel")
 _denoiser("kandinsky5", "Kandinsky5Transformer3DModel", "kandinsky")
+_denoiser("hidream", "HiDreamImageTransformer2DModel", "hidream_image")
 _denoiser("z_image_control", "ZImageControlNetModel", "controlnets.controlnet_z_image")
 _denoiser("basic", "UNet2DConditionModel", "unets.unet_2d_condition", "attention")
 

@@ -271,6 +271,17 @@ def kandinsky5(make: Maker, config: Any) -> Config:
     }
 
 
+def hidream(make: Maker, config: Any) -> Config:
+    t5, llama = config.caption_channels
+    layers = [make.noise(make.text, llama) for _ in range(max(config.llama_layers) + 1)]
+    return {
+        "hidden_states": make.picture(config.in_channels),
+        "encoder_hidden_states_t5": make.noise(make.text, t5),
+        "encoder_hidden_states_llama3": torch.stack(layers),
+        "pooled_embeds": make.noise(config.text_emb_dim),
+    }
+
+
 def unet(make: Maker, config: Any) -> Config:
     return {
         "sample": make.picture(config.in_channels),

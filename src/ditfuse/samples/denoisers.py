@@ -39,6 +39,8 @@ class Sample:
             for key, value in self.config.items()
             if key in ("vace_layers", "control_layers_places")
         }
+        if "llama_layers" in self.config:  # HiDream has one for each block.
+            places["llama_layers"] = [*range(2 * blocks)]
         return self.with_config(**counts, **places)
 
     def small(self) -> "Sample":
@@ -387,6 +389,25 @@ SAMPLES = {
         256,
         calls.kandinsky5,
         {"model_dim": 128, "ff_dim": 256, "time_dim": 32, "in_text_dim": 32, "in_text_dim2": 32},
+    ),
+    "hidream": Sample(
+        "HiDream-I1",
+        "HiDreamImageTransformer2DModel",
+        {
+            "num_layers": 16,
+            "num_single_layers": 32,
+            "patch_size": 2,
+            "in_channels": 16,
+            "caption_channels": (4096, 4096),
+            "axes_dims_rope": (64, 32, 32),
+            "llama_layers": (*range(32), *[31] * 16),
+            "force_inference_output": True,
+        },
+        (1, 64, 64),
+        128,
+        calls.hidream,
+        _TWO_HEADS | {"caption_channels": (32, 32), "text_emb_dim": 32, "max_resolution": (16, 16)},
+        time_key="timesteps",
     ),
     "sdxl": Sample(
         "SDXL",

@@ -5,7 +5,7 @@ import torch
 
 from ditfuse.models.denoisers import basic
 from ditfuse.models.parts import norms
-from ditfuse.models.vae import layers
+from ditfuse.models.vae import kl, layers
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
@@ -87,3 +87,17 @@ class TestSDXL(FamilyContract):
             results.append(calls(model))
         assert_same_bits(*results)
         assert report(rig.twin).fused > 0 and report(rig.twin).reasons == {}
+
+    @pytest.mark.essential
+    @pytest.mark.parametrize("size", [(7, 9), (8, 5)])
+    def test_an_upsampler_at_odd_sizes(self, rig, size, monkeypatch):
+        monkeypatch.setattr(layers, "LARGE", 0)
+        rig.assert_all_fused(sample=rig.noise(2, 4, *size))
+
+
+def test_nearest_repeats_each_position_twice_wherever_the_recipe_assumes_it(device):
+    for size in range(2, 1025):
+        places = torch.arange(size, dtype=torch.float32, device=device)
+        taken = torch.nn.functional.interpolate(places[None, None, None], (1, 2 * size - 1))
+        assert kl._repeats_twice(size, 2 * size - 1)
+        assert torch.equal(taken.flatten(), places.repeat_interleave(2)[:-1])

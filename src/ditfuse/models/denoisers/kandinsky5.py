@@ -7,11 +7,16 @@ import torch
 from diffusers.models.transformers import transformer_kandinsky as stock
 from torch import Tensor, nn
 
-from ditfuse.models.parts.attention import Stream, normalised, queries_and_keys, rotated
+from ditfuse.models.parts.attention import (
+    Stream,
+    matrix_rope,
+    normalised,
+    queries_and_keys,
+    rotated,
+)
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
 from ditfuse.models.parts.norms import upcasting
 from ditfuse.models.parts.projections import linears
-from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
@@ -64,12 +69,6 @@ def visual_block(
     return _through(visual_embed, block.visual_modulation(time_embed), branches)
 
 
-def _rope(matrices: Tensor) -> Rope:
-    """For `[B, S, 1, d / 2, 2, 2]`. Stock's sum turns a -0 into +0, which no attention can tell."""
-    sin = torch.stack([-matrices[..., 0, 1], matrices[..., 1, 0]], -1)
-    return Rope(matrices.diagonal(0, -2, -1).flatten(-2), sin.flatten(-2))
-
-
 @Recipe(stock, "Kandinsky5Attention", processors=["Kandinsky5AttnProcessor"], reviewed="6ec926a7")
 def attention(
     attn: Any,
@@ -91,7 +90,8 @@ def attention(
     q = q if q_norm else attn.query_norm(q.float()).type_as(q)
     k_norm = upcasting(attn.key_norm, k, "output")
     k = k if k_norm else attn.key_norm(k.float()).type_as(k)
-    rope = None if matrices is None else _rope(matrices)
+    # Stock's sum turns a -0 into +0, which no attention can tell.
+    rope = None if matrices is None else matrix_rope(matrices)
     if rope is None or q.dtype == k.dtype == torch.bfloat16:
         q, k, v = queries_and_keys(Stream(q, k, v, q_norm, k_norm, rope))
     else:  # Stock rounds a rotation to bf16, whatever the dtype is.

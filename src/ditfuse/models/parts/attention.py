@@ -180,6 +180,12 @@ def real_rope(tables: Tables, like: Tensor) -> Rope | None:
     return None if tables is None else Rope(*at_least_fp32(tables, like))
 
 
+def matrix_rope(matrices: Tensor) -> Rope:
+    """The product of each pair of channels with a matrix of `[B, S, 1, d / 2, 2, 2]`."""
+    sin = torch.stack([-matrices[..., 0, 1], matrices[..., 1, 0]], -1)
+    return Rope(matrices.diagonal(0, -2, -1).flatten(-2), sin.flatten(-2))
+
+
 def mask_by_head(attn: Any, mask: Tensor | None, context: Tensor) -> Tensor | None:
     if mask is None:
         return None

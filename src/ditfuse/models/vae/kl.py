@@ -3,6 +3,7 @@
 A group norm reads stock's layout, so the blocks between the resnets are left to stock's code.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -132,17 +133,28 @@ def _doubled(x: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2.0, mode="nearest")
 
 
+def _repeats_twice(size: int, wanted: int) -> bool:
+    """To one less than twice its size, "nearest" does that too, until fp32 blurs its positions."""
+    return wanted == 2 * size or (wanted == 2 * size - 1 and 1 < size <= 1024)
+
+
 @layer(upsampling, "Upsample2D", reviewed="b1396329 c626faf8", if_small=_as_stock)
 def upsample(module: Any, x: Map, output_size: Any = None) -> Declined | None:
     plain = module.interpolate and module.use_conv and not module.use_conv_transpose
-    if not plain or module.norm is not None or output_size is not None or len(x.shape) != 4:
+    if not plain or module.norm is not None or len(x.shape) != 4:
         return _VARIANT
-    if x.shape[0] >= 64 or 2 * torch.Size(x.shape).numel() > 2**31:
+    *outer, height, width = x.shape
+    rows, columns = (2 * height, 2 * width) if output_size is None else output_size
+    if not (_repeats_twice(height, rows) and _repeats_twice(width, columns)):
+        return Declined("it does not double")
+    if x.shape[0] >= 64 or max(rows / height, columns / width) * math.prod(x.shape) > 2**31:
         x.follow(Tensor.contiguous)
     x.settle()  # Planar memory is slow to read at every other position.
     x.autocast("interpolate")
     x.stage(UPSAMPLE, doubles_space=True)
     x.follow(_doubled)
+    x.pad((0, columns - 2 * width, 0, rows - 2 * height), "constant")
+    x.layout = x.layout.resized((*outer, rows, columns))
     through(module.conv if module.name == "conv" else module.Conv2d_0, x)
     return None
 
