@@ -291,7 +291,15 @@ def _backward_table(cases: dict[str, Any]) -> str:
             _timed(case["contenders"].get(key), "device_us")
             for key in ("ditfuse", "eager", "Liger")
         )
-        rows.append([name, f"{case['copy_us']:.1f}", ours, f"{_share(case):.0%}", *others])
+        rows.append(
+            [
+                name.removesuffix(", backward"),
+                f"{case['copy_us']:.1f}",
+                ours,
+                f"{_share(case):.0%}",
+                *others,
+            ]
+        )
     return _table(["Backward pass", "Copy", "ditfuse", "Share of copy", "Eager", "Liger"], rows)
 
 

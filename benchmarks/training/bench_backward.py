@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import torch
@@ -29,7 +30,7 @@ def _by_hand(x: Tensor, weight: Tensor) -> Tensor:
     return (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * weight
 
 
-CASES = [
+_CASES = [
     BackwardCase(
         "LayerNorm, 4608 × 3072",
         _rows,
@@ -105,3 +106,4 @@ CASES = [
         passes=3,
     ),
 ]
+CASES = [dataclasses.replace(case, name=f"{case.name}, backward") for case in _CASES]

@@ -37,5 +37,5 @@ def test_figures_of_two_devices_are_never_mixed(tmp_path):
 
 
 def test_every_benchmark_loads_and_has_its_own_name():
-    names = [case.name for _, case in find_cases([ROOT / "models", ROOT / "patching"], "")]
+    names = [case.name for _, case in find_cases([ROOT], "")]
     assert len(set(names)) == len(names) > 50

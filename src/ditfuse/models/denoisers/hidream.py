@@ -33,8 +33,10 @@ def _rounded_norm(module: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[Ten
     return module(x).to(dtype), None
 
 
-def _modulated(module: nn.Module, x: Tensor, shift: Tensor, scale: Tensor, dtype: Any) -> Tensor:
-    x, norm = _rounded_norm(module, x, dtype)
+def _modulated(
+    module: nn.Module, x: Tensor, parameters: Sequence[Tensor], dtype: torch.dtype
+) -> Tensor:
+    (shift, scale), (x, norm) = parameters, _rounded_norm(module, x, dtype)
     return scaled(x, scale, shift, norm=norm)
 
 
@@ -46,7 +48,7 @@ def _before_mlp(
     if is_alike and not autocast.widens("layer_norm", x.device):
         return residual_modulated(x, y, gate, module, scale, shift)
     x = gated(x, y, gate)
-    return x, _modulated(module, x, shift, scale, dtype)
+    return x, _modulated(module, x, (shift, scale), dtype)
 
 
 @Recipe(stock, "HiDreamImageTransformerBlock", reviewed="796e9f21")
@@ -61,8 +63,8 @@ def double_block(
 ) -> tuple[Tensor, Tensor]:
     x, text, dtype = hidden_states, encoder_hidden_states, hidden_states.dtype
     parameters = block.adaLN_modulation(temb)[:, None].chunk(12, -1)
-    y = _modulated(block.norm1_i, x, *parameters[:2], dtype=dtype)
-    t_y = _modulated(block.norm1_t, text, *parameters[6:8], dtype=dtype)
+    y = _modulated(block.norm1_i, x, parameters[:2], dtype)
+    t_y = _modulated(block.norm1_t, text, parameters[6:8], dtype)
     y, t_y = block.attn1(y, hidden_states_masks, t_y, image_rotary_emb=image_rotary_emb)
     x, y = _before_mlp(x, y, block.norm3_i, parameters[2:5], dtype)
     text, t_y = _before_mlp(text, t_y, block.norm3_t, parameters[8:11], dtype)
@@ -82,7 +84,7 @@ def single_block(
 ) -> Tensor:
     x, dtype = hidden_states, hidden_states.dtype
     parameters = block.adaLN_modulation(temb)[:, None].chunk(6, -1)
-    y = _modulated(block.norm1_i, x, *parameters[:2], dtype=dtype)
+    y = _modulated(block.norm1_i, x, parameters[:2], dtype)
     y = block.attn1(y, hidden_states_masks, image_rotary_emb=image_rotary_emb)
     x, y = _before_mlp(x, y, block.norm3_i, parameters[2:5], dtype)
     return gated(x, block.ff_i(y.to(dtype)), parameters[5])
@@ -133,8 +135,8 @@ def attention(
         heads = joint(own._replace(rope=first), added._replace(rope=second))
         del added
     del own
-    y = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in heads))
-    y = y.transpose(1, 2).flatten(2).to(heads[0].dtype)
+    q, k, v = (part.transpose(1, 2) for part in heads)
+    y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
         return attn.to_out(y)
     y, text_y = apart(y, x.shape[1])
