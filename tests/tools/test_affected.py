@@ -70,13 +70,15 @@ def test_a_recipe_picks_its_family(repository):
         "benchmarks/models/denoisers/bench_relatives.py",
         "tests/models/denoisers/test_relatives.py",
     ]
-    copies = [
-        "benchmarks/models/denoisers/bench_wan_vace.py",
-        "tests/models/denoisers/test_wan_vace.py",
-    ]
-    assert by_import == dict.fromkeys(own, "imports ditfuse.models.denoisers.wan") | dict.fromkeys(
-        copies, "imports ditfuse.models.denoisers.wan_vace -> ditfuse.models.denoisers.wan"
-    )
+    due = dict.fromkeys(own, "imports ditfuse.models.denoisers.wan")
+    for name in ("wan_vace", "skyreels_v2"):
+        files = (
+            f"benchmarks/models/denoisers/bench_{name}.py",
+            f"tests/models/denoisers/test_{name}.py",
+        )
+        why = f"imports ditfuse.models.denoisers.{name} -> ditfuse.models.denoisers.wan"
+        due |= dict.fromkeys(files, why)
+    assert by_import == due
     assert repository.run("needs-gpu").stdout == "true\n"
 
 

@@ -1,4 +1,4 @@
-"""Models that have no recipes, at their published sizes, for the compile backend."""
+"""The models on which the compile backend is tested and timed, unpatched."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ditfuse.samples.calls import Config, Maker
-from ditfuse.samples.denoisers import Sample
+from ditfuse.samples.denoisers import SAMPLES, Sample
 
 
 class Block(nn.Module):
@@ -31,23 +31,6 @@ class Block(nn.Module):
         return x + mlp_gate * self.down(F.silu(a) * b)
 
 
-def _sana(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.noise(config.in_channels, *make.grid[1:]),
-        "encoder_hidden_states": make.noise(make.text, config.caption_channels),
-        "encoder_attention_mask": make.text_mask(),
-    }
-
-
-def _cogvideox(make: Maker, config: Any) -> Config:
-    angles = make.tokens(config.attention_head_dim // 2)[0].float().repeat_interleave(2, -1)
-    return {
-        "hidden_states": make.video(config.in_channels).transpose(1, 2),
-        "encoder_hidden_states": make.noise(make.text, config.text_embed_dim),
-        "image_rotary_emb": (angles.cos(), angles.sin()),
-    }
-
-
 def _lumina2(make: Maker, config: Any) -> Config:
     return {
         "hidden_states": make.picture(config.in_channels),
@@ -56,40 +39,9 @@ def _lumina2(make: Maker, config: Any) -> Config:
     }
 
 
-def _ltx_video(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.caption_channels),
-        "encoder_attention_mask": make.text_mask(),
-        **dict(zip(("num_frames", "height", "width"), make.grid)),
-    }
-
-
 OTHERS = {
-    "sana": Sample(
-        "Sana 1.6B",
-        "SanaTransformer2DModel",
-        {"num_layers": 20},
-        (1, 32, 32),
-        300,
-        _sana,
-        {
-            "num_attention_heads": 4,
-            "num_cross_attention_heads": 2,
-            "cross_attention_head_dim": 64,
-            "cross_attention_dim": 128,
-            "caption_channels": 32,
-        },
-    ),
-    "cogvideox": Sample(
-        "CogVideoX 5B",
-        "CogVideoXTransformer3DModel",
-        {"num_attention_heads": 48, "num_layers": 42, "use_rotary_positional_embeddings": True},
-        (13, 30, 45),
-        226,
-        _cogvideox,
-        {"num_attention_heads": 2, "text_embed_dim": 32, "time_embed_dim": 32},
-    ),
+    "sana": SAMPLES["sana"],
+    "cogvideox": SAMPLES["cogvideox"],
     "lumina2": Sample(
         "Lumina 2",
         "Lumina2Transformer2DModel",
@@ -100,13 +52,5 @@ OTHERS = {
         {"hidden_size": 192, "num_attention_heads": 2, "num_kv_heads": 1, "cap_feat_dim": 32},
         time_scale=1.0,
     ),
-    "ltx-video": Sample(
-        "LTX-Video 2B",
-        "LTXVideoTransformer3DModel",
-        {"num_layers": 28},
-        (21, 16, 22),
-        128,
-        _ltx_video,
-        {"num_attention_heads": 2, "cross_attention_dim": 128, "caption_channels": 32},
-    ),
+    "ltx-video": SAMPLES["ltx"],
 }

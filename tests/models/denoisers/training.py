@@ -74,6 +74,7 @@ class TrainingContract:
                 assert_same_step(rig)
 
     @pytest.mark.slow
+    @pytest.mark.long
     @pytest.mark.parametrize("lora", [True, False], ids=["LoRA", "all weights"])
     def test_twenty_steps_of_an_optimiser(self, device, lora, backward_launches):
         rig = Rig(self.sample.small(), device, BF16 if lora else FP32)

@@ -11,6 +11,7 @@ from ditfuse.ops import checks, orders
 from ditfuse.ops.activation import ACTIVATIONS
 from ditfuse.ops.channel import axes
 from ditfuse.ops.channel.axes import Axes
+from ditfuse.ops.channel.position_norms import mean_square
 from ditfuse.runtime.call import Result
 
 PAD_MODES = ("constant", "replicate", "reflect")
@@ -172,12 +173,6 @@ class ChannelFields(NamedTuple):
         if any(self.pads[:4]):
             y = F.pad(y, (*self.pads[:4], 0, 0)[: 2 * y.dim() - 4], self.space_mode)
         return F.pad(y, (0, 0, 0, 0, before, after), self.time_mode) if before or after else y
-
-
-def mean_square(x: Tensor) -> Tensor:
-    """Over the channels in fp32, as a norm takes it that is given them as its last axis."""
-    moved = checks.at_least_float32(x.movedim(1, -1))
-    return moved.pow(2).mean(-1, keepdim=True).movedim(-1, 1)
 
 
 def _along_channels(parameter: Tensor | None, x: Tensor) -> Tensor | float:

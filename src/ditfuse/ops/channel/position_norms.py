@@ -8,7 +8,7 @@ import torch
 
 from ditfuse.ops.channel import axes, geometry
 from ditfuse.ops.channel.axes import Axes
-from ditfuse.ops.channel.fields import mean_square
+from ditfuse.ops.checks import at_least_float32
 from ditfuse.ops.reduction import MeanTree, mean_tree, reduction_block
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Probe
@@ -31,6 +31,11 @@ class ChannelNorm:
     """The partial sums that the tree's threads keep between them."""
     centred: bool = False
     """A group norm computes (x - mean)·scale, rather than a·x + b."""
+
+
+def mean_square(x: torch.Tensor) -> torch.Tensor:
+    """Over the channels in fp32, as a norm takes it that is given them as its last axis."""
+    return at_least_float32(x.movedim(1, -1)).pow(2).mean(-1, keepdim=True).movedim(-1, 1)
 
 
 def channel_tree(shape: Sequence[int], layout: Axes, itemsize: int) -> MeanTree | str:
