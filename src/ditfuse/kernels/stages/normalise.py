@@ -10,6 +10,7 @@ import triton.language as tl
 from ditfuse.kernels.stages.addressing import load, locate, row_offset
 from ditfuse.kernels.stages.arithmetic import add, fma, multiply, rsqrt
 from ditfuse.kernels.stages.reducers import (
+    for_each_sum,
     fused_mean_square,
     fused_total,
     moments,
@@ -147,7 +148,11 @@ def norm_gradients(
     else:
         if NORM.kind == "layer":
             z -= _beside(mean, x)
-        total = _beside(fused_total(_as_rows(g * z, NORM), scale[:, None], NORM.width), x)
+        if len(x.shape) == 3:  # Triton 3.9 would give each thread whole heads, in scale's layout.
+            each = for_each_sum(_as_rows(tl.broadcast_to(r, x.shape), NORM))
+        else:
+            each = scale[:, None]
+        total = _beside(fused_total(_as_rows(g * z, NORM), each, NORM.width), x)
         dx = fma(factor * NORM.width, dy, z * r * (total * -1.0))
         if NORM.kind == "layer":
             dx -= _beside(fused_total(_as_rows(g, NORM), 1.0, NORM.width), x)

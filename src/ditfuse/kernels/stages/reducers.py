@@ -102,6 +102,12 @@ def fused_total(a: tl.tensor, b: "tl.tensor | None", WIDTH: tl.constexpr) -> tl.
 
 
 @triton.jit
+def for_each_sum(factors: tl.tensor) -> tl.tensor:
+    """A tile with one value along each row, in the shape and layout of `fused_total`'s sums."""
+    return _deal(cut(factors, SPAN)[0])[0]
+
+
+@triton.jit
 def fused_mean_square(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """As inside `F.rms_norm`."""
     return _per_column(fused_total(x, None, WIDTH), WIDTH)
