@@ -205,9 +205,12 @@ def cuda_facts(kernel):
             for flag in ("-res-usage", "-sass")
         )
     ptx = kernel.asm["ptx"]
-    # Before sm_90 a lone bf16 product or sum is an fma too, with -0 or 1 as an operand.
+    # Before sm_90 a lone bf16 product or sum is an fma too, with -0, 1 or -1 as an operand.
     neutral = set(
-        re.findall(r"mov\.b(?:16|32)\s+(%\w+), (?:0x8000|0x3F80|-2147450880|1065369472)\b", ptx)
+        re.findall(
+            r"mov\.b(?:16|32)\s+(%\w+), (?:0x8000|0x[3B]F80|-2147450880|1065369472|-1082081408)\b",
+            ptx,
+        )
     )
     fmas = re.findall(r"fma\.rn\.bf16\S*\s+%\w+, (%\w+), (%\w+), (%\w+)", ptx)
     return {

@@ -28,8 +28,7 @@ def _rounded_norm(module: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[Ten
     """`absorb` for `module(x).to(dtype)`, which undoes autocast's widening of a norm."""
     is_plain = x.dtype == dtype and module.__class__ in (nn.LayerNorm, nn.RMSNorm)
     if is_plain and (norm := fusable(module, x)):
-        norm.rounding = "output"
-        return x, norm
+        return (scaled(x, norm=norm, dtype=dtype), None) if norm.rounding == "fp32" else (x, norm)
     return module(x).to(dtype), None
 
 

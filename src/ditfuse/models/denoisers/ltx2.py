@@ -262,7 +262,7 @@ def attention(
             y = torch.lerp(v, y, perturbation_mask)
 
     if logits is not None:
-        gates = (2.0 * logits.sigmoid())[..., None]
+        gates = (2.0 * torch.sigmoid(logits))[..., None]
         y = scaled(y.unflatten(2, (attn.heads, -1)), gates, plus_one=False).flatten(2)
     return project_out(attn, y)
 

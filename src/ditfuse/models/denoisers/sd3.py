@@ -29,6 +29,7 @@ from ditfuse.models.parts.norms import absorb
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Recipe
+from ditfuse.runtime.step import may_need_gradients
 
 
 @Recipe(stock, "JointTransformerBlock", reviewed="8b184e95")
@@ -72,6 +73,8 @@ def single_block(block: Any, hidden_states: Tokens, temb: PerSample) -> Tensor:
 def dual_norm(module: Any, hidden_states: Tokens, emb: PerSample) -> tuple[Tensor, ...]:
     shift, scale, *parameters, shift2, scale2, gate2 = module.linear(module.silu(emb)).chunk(9, 1)
     x, norm = absorb(module.norm, hidden_states)
+    if norm and may_need_gradients():  # Autograd adds both gradients before the norm's.
+        x, norm = scaled(x, norm=norm), None
     first = scaled(x, *per_sample(scale, shift), norm=norm)
     return first, *parameters, scaled(x, *per_sample(scale2, shift2), norm=norm), gate2
 
