@@ -105,10 +105,8 @@ class Patch:
 
     def remove(self, model: nn.Module) -> None:
         """Unmarks the model, and restores the classes that no other patch needs."""
-        if self.model_class in (
-            None,
-            class_of(model),
-        ):  # Otherwise this is only a part of its model.
+        # Otherwise this is only a part of its model.
+        if self.model_class in (None, class_of(model)):
             _live.discard(self)
         _restore_unneeded_classes()
         for module in model.modules():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ditfuse.models.parts import shared
-from ditfuse.models.parts.attention import project_out
+from ditfuse.models.parts.attention import mask_by_head, project_out
 from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
 from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.projections import linears
@@ -122,10 +122,9 @@ def _undivided(attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None) -
     if attn.residual_connection or attn.rescale_output_factor != 1:
         return _AS_STOCK
     context, heads = x if text is None else text, attn.heads
-    batch, tokens, _ = context.shape
+    batch = context.shape[0]
     if mask is not None:
-        mask = attn.prepare_attention_mask(mask, tokens, batch)
-        mask = mask.view(batch, heads, -1, mask.shape[-1])
+        mask = mask_by_head(attn, mask, context)
     q, k, v = linears(x, attn.to_q, attn.to_k, attn.to_v, context=context)
     size = k.shape[-1] // heads
     q = q.view(batch, -1, heads, size).transpose(1, 2)
