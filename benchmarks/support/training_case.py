@@ -21,7 +21,7 @@ from ditfuse.patching.reporting import report
 from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.calls import Grid
 from ditfuse.samples.denoisers import SAMPLES
-from ditfuse.samples.training import deterministic, gradients, with_trainable_lora
+from ditfuse.samples.training import deterministic, gradients, trained, with_trainable_lora
 
 
 @dataclass
@@ -48,7 +48,10 @@ class TrainingCase:
     def _steps(self) -> tuple[Any, dict[str, timing.Thunk]]:
         stock, inputs = self._stock()
         models = {"stock": stock, "ditfuse": patch(sharing_weights(stock))}
-        steps = {name: functools.partial(gradients, own, inputs) for name, own in models.items()}
+        steps = {
+            name: functools.partial(gradients, own, inputs, trained(own))
+            for name, own in models.items()
+        }
         return models["ditfuse"], steps
 
     def _timed(self, steps: dict[str, timing.Thunk]) -> dict[str, dict[str, Any]]:
@@ -59,7 +62,7 @@ class TrainingCase:
     def compiled_alone(self) -> dict[str, Any]:
         model, inputs = self._stock()
         compile_blocks(model)
-        return self._timed({"compile": functools.partial(gradients, model, inputs)})
+        return self._timed({"compile": functools.partial(gradients, model, inputs, trained(model))})
 
     def run(self) -> dict[str, Any]:
         contenders = {}

@@ -2,15 +2,18 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from ditfuse.models.linear import lora_node
+from ditfuse.ops.low_rank import linear_gradients
 from ditfuse.patching.reporting import report
 from ditfuse.samples.training import deterministic, trained, with_trainable_lora
 from tests.models.rig import on_kernels, tensors_of
-from tests.support.bits import assert_same_bits
+from tests.support.bits import assert_same_bits, differs
 from tests.support.cuda_autocast import with_cudas_lists
 from tests.support.tensors import real_strides
 
@@ -25,6 +28,7 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
     def __init__(self, model):
         super().__init__()
         self.names = {id(p): name for name, p in model.named_parameters() if "lora" not in name}
+        self.by_address = {p.data_ptr(): name for name, p in model.named_parameters()}
         self.seen = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -35,6 +39,12 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
             self._note("attention's inputs", *operands[:3])
             y.register_hook(lambda dy: self._note("attention's gradient", dy))
         return y
+
+    def linear_gradients(self, dy, x, weight):
+        """A LoRA's node takes its base layer's gradient itself, and by this function."""
+        if x is None:
+            self._note(self.by_address.get(weight.data_ptr()), dy.reshape(-1, dy.shape[-1]))
+        return linear_gradients(dy, x, weight)
 
     def _note(self, name, *tensors):
         self.seen.append((name, [*map(real_strides, tensors)]))
@@ -62,7 +72,8 @@ def step(model, inputs, autocast=None):
     torch.manual_seed(2)
     with BackwardLayouts(model) as layouts:
         outputs = forward(model, inputs, autocast)
-    torch.autograd.backward(outputs, [torch.randn(y.shape).to(y) for y in outputs])
+    with mock.patch.object(lora_node, "linear_gradients", layouts.linear_gradients):
+        torch.autograd.backward(outputs, [torch.randn(y.shape).to(y) for y in outputs])
     named = [*model.named_parameters(), *enumerate(tensors_of(inputs))]
     return outputs, {name: x.grad for name, x in named if x.grad is not None}, layouts.seen
 
@@ -75,9 +86,7 @@ def assert_same_step(rig, autocast=None):
     )
     assert_same_bits(got, due)
     assert gradients.keys() == due_gradients.keys()
-    for name, gradient in due_gradients.items():
-        print(name)
-        assert_same_bits(gradients[name], gradient)
+    assert [name for name, due in due_gradients.items() if differs(gradients[name], due)] == []
     assert all(gradient.isfinite().all() for gradient in gradients.values())
     assert any(gradient.any() for gradient in gradients.values())
     assert layouts == due_layouts

@@ -1,5 +1,7 @@
 """How models share a budget. On a GPU the allocator is real, and without one it is simulated."""
 
+import gc
+
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ class Stage:
             model.blocks[9].register_forward_hook(lambda block, x, y: self.use(len(y)))
         if device == "cuda":
             torch.nn.Linear(8, 8, device=device)(torch.ones(2, 8, device=device))  # Its workspace.
+            gc.collect()  # What an earlier test frees later would count as room.
             torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
         self.before = torch.cuda.memory_reserved() if device == "cuda" else 0
         self.budget = blocks * self.unit + budget.MARGIN

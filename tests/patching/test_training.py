@@ -6,6 +6,7 @@ import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from ditfuse.models.linear import lora_node
 from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
@@ -202,6 +204,11 @@ def test_kinds_of_lora(device, options, autocast):
     rig = Rig(SAMPLES["flux2"].small(), device)
     rig.enable(load, "after")
     assert_same_step(rig, autocast)
+    rig.enable(lambda model: model.enable_gradient_checkpointing(), "after")
+    with mock.patch.object(lora_node, "_apply", side_effect=lora_node._apply) as in_one_node:
+        assert_same_step(rig, autocast)
+    is_usual = options and options.keys().isdisjoint({"lora_dropout", "use_dora"})
+    assert in_one_node.called == bool(is_usual and (autocast or "dtype" in options))
 
 
 def _as_nf4(model):
@@ -368,3 +375,24 @@ def test_a_penalty_on_the_gradient(device, no_model_of_arithmetic):
     for got, due in zip(*reversed(results), strict=True):
         assert (got - due).norm() <= 1e-5 * due.norm()
     assert calls_of(rig.twin, "modulate")
+
+
+@pytest.mark.usefixtures("no_model_of_arithmetic")
+def test_a_second_derivative_through_a_loras_node_and_a_checkpoint(device):
+    """With `up` alone in the first derivative, all of it comes through the low-rank input."""
+    rig, results = Rig(SAMPLES["flux2"].small(), device), []
+    rig.enable(lambda model: with_lora(model, dtype=BF16), "after")
+    with mock.patch.object(lora_node, "_apply", side_effect=lora_node._apply) as in_one_node:
+        for model in (rig.stock, rig.twin):
+            model.enable_gradient_checkpointing()
+            layer = blocks(model)[-1].attn.to_out
+            with sdpa_kernel(SDPBackend.MATH):
+                (y,) = forward(model, rig.inputs)
+                loss = (y * torch.linspace(-1, 1, y.shape[-1], device=device)).sum()
+                (dup,) = torch.autograd.grad(loss, layer.lora_B.default.weight, create_graph=True)
+                earlier = blocks(model)[0].ff.linear_out.lora_B.default.weight
+                inputs = layer.lora_A.default.weight, earlier
+                results.append(torch.autograd.grad(dup.float().square().sum(), inputs))
+    assert in_one_node.called
+    for due, got in zip(*results):
+        assert (got - due).float().norm() <= 0.03 * due.float().norm() > 0

@@ -23,6 +23,11 @@ def _bits(tensor):
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def differs(got, due):
+    alike = (got.shape, got.dtype) == (due.shape, due.dtype)
+    return not (alike and torch.equal(_bits(got), _bits(due).to(got.device)))
+
+
 def assert_same_bits(actual, expected):
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected) > 0

@@ -172,10 +172,10 @@ def training(sample: Sample, steps: int) -> bool:
         optimiser, seconds = torch.optim.AdamW(weights, 1e-4), []
         for _ in tqdm(range(steps), f"{label:7}"):
             start = now()
-            gradients(model, inputs)
+            gradients(model, inputs, weights)
             seconds.append(now() - start)
             with deterministic():
-                for weight, gradient in zip(weights, gradients(model, inputs)):
+                for weight, gradient in zip(weights, gradients(model, inputs, weights)):
                     weight.grad = gradient
                 optimiser.step()
             optimiser.zero_grad()

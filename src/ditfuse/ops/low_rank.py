@@ -137,12 +137,19 @@ def linear_gradients(
     return dx, None if x is None else rows.t().mm(x.flatten(0, -2))
 
 
+def low_rank_gradients(
+    dy: Tensor, down: Tensor | None, up: Tensor | None, scaling: float
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of down and of up."""
+    is_as_scaled = scaling == 1 and dy.is_contiguous() and is_plain(dy)
+    scaled = dy if is_as_scaled and not dy.data_ptr() % ALIGNMENT else dy * scaling
+    return linear_gradients(scaled, down, up)
+
+
 def _backward(scaling: float, saved: Saved, dy: Tensor | None) -> dict[str, Tensor | None]:
     if dy is None or not saved:
         return {"x": dy}
-    is_like_new = dy.is_contiguous() and is_plain(dy) and not dy.data_ptr() % ALIGNMENT
-    scaled = dy if scaling == 1 and is_like_new else dy * scaling
-    down, up = linear_gradients(scaled, saved.get("down"), saved.get("up"))
+    down, up = low_rank_gradients(dy, saved.get("down"), saved.get("up"), scaling)
     return {"x": dy, "down": down, "up": up}
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ditfuse.patching import forwards, model_offload, search, steps
+from ditfuse.patching import checkpoint, forwards, model_offload, search, steps
 from ditfuse.patching.family import Family, Kind
 from ditfuse.patching.forwards import MARK
+from ditfuse.patching.outline import Outline
 from ditfuse.patching.recipe import Recipe
 from ditfuse.patching.record import RECORD
 from ditfuse.patching.skipping import REVIEWED, class_of, has_torch_hooks
@@ -32,8 +33,10 @@ class Patch:
         """The model that it last adopted, if that is still there."""
         self.dense_streams = False
         """Whether a transposed stream may be made contiguous, because no hook can see that."""
-        self.outline = 0
-        """`_outline` of the model when its modules were last marked, or 0 if one has changed."""
+        self.outline: Outline | None = None
+        """That of the model when its modules were last marked, unless one has changed."""
+        self._layers = 0
+        """How many recipes for layers there were then. More come as libraries are imported."""
         self._hooks_made = -1
         """How many hooks the process had made when the model was last found to have none."""
 
@@ -63,9 +66,10 @@ class Patch:
 
     def refresh(self, model: nn.Module) -> None:
         """Brings the patch up to date with its model. It runs before each step, so it is quick."""
-        if _outline(model) != self.outline:
+        layers = len(search.layer_recipes())
+        if not (self.outline and self.outline.fits(model) and layers == self._layers):
             self.adopt(model)
-            self.outline, self._hooks_made = _outline(model), -1
+            self.outline, self._layers, self._hooks_made = Outline(model), layers, -1
         else:
             self._intercept()  # Other code may have assigned to a class's forward since.
         transposes = any(family.dense_streams is class_of(model) for family in self.families)
@@ -109,7 +113,9 @@ class Patch:
         if self.model_class in (None, class_of(model)):
             _live.discard(self)
         _restore_unneeded_classes()
+        self.outline = None
         for module in model.modules():
+            checkpoint.give_back(module)
             if vars(module).get(MARK) is self:
                 del vars(module)[MARK]
             vars(module).pop(RECORD, None)
@@ -166,23 +172,6 @@ def _restore_unneeded_classes() -> None:
     forwards.restore_all_but({cls for patch in _live for cls in patch._classes()})
 
 
-def _outline(model: nn.Module) -> int:
-    """A hash of the model's modules, down to the marked blocks in its lists.
-
-    It also changes when a library of layers is first imported.
-    Walking the insides of those blocks too would cost a short step several percent.
-    """
-    found, opened = [model], {model}
-    for parent in found:
-        listed = isinstance(parent, nn.ModuleList)
-        for child in parent._modules.values():
-            if child is not None and child not in opened:
-                opened.add(child)
-                if not (listed and MARK in child.__dict__):
-                    found.append(child)
-    return hash((len(search.layer_recipes()), frozenset(map(id, opened))))
-
-
 @functools.cache
 def _watch_assignments() -> None:
     """Has PyTorch say when a module inside a block is replaced, which the outline cannot show."""
@@ -190,6 +179,6 @@ def _watch_assignments() -> None:
     def assigned(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         state = vars(parent).get(MARK)
         if state is not None and class_of(parent) is not state.model_class:
-            state.outline = 0
+            state.outline = None
 
     nn.modules.module.register_module_module_registration_hook(assigned)

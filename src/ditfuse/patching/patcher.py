@@ -48,7 +48,7 @@ def patch(
         )
     for model in found.models:
         state = vars(model).get(MARK) or Patch()
-        state.exact, state.outline = exact, 0
+        state.exact, state.outline = exact, None
         state.refresh(model)
         if graphs:
             vars(model).setdefault(GRAPHS, Graphs()).set_options(max_graphs, graphs == "frozen")

@@ -146,12 +146,14 @@ def _attempt(
         return Declined(reason)
     if not (step and recipe.method == "forward" and module._modules):
         return recipe.run(module, args, kwargs)
-    own = direct(module)
-    if step.graphs is None or own is module or recipe.layer:
-        return recipe.run(own, args, kwargs)
-    devices = steps.devices_of(args, kwargs)
+    if step.graphs is None or recipe.layer:
+        return recipe.run(direct(module), args, kwargs)
+    # A graph's snapshot sees all that the record would.
+    if not step.graphs.has_some_for(module) and direct(module) is module:
+        return recipe.run(module, args, kwargs)
+    devices = (tensor.device for tensor in steps.tensors_in(args, kwargs.values()))
     return step.graphs.run_block(
-        module, lambda a, k: recipe.directly(own, *a, **k), devices, args, kwargs
+        module, lambda a, k: recipe.directly(direct(module), *a, **k), devices, args, kwargs
     )
 
 

@@ -26,19 +26,26 @@ _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 
 @functools.lru_cache(1024)
-def _direct_class(cls: Any, call: Method, children: tuple[str, ...], is_reviewed: bool) -> type:
+def _direct_class(
+    cls: Any, call: Method, children: tuple[str, ...], is_reviewed: bool, inner: frozenset[type]
+) -> type:
     members = {"__slots__": ("_modules", "_real", *children), "__call__": call, "__class__": cls}
     members |= {"__module__": cls.__module__, "restated": cls if is_reviewed else None}
+    members["made_of"] = inner | {cls}
     return type(cls)(cls.__name__, (cls,), members)
+
+
+def collect(module: Any, args: tuple[Any, ...], result: Any) -> Any:
+    """Hands a direct module's result to transformers' own hooks, which are all that it can have."""
+    for hook in module._forward_hooks.values():
+        hook(module, args, result)
+    return result
 
 
 @functools.lru_cache(1024)
 def _collecting(call: Method) -> Method:
     def collected(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = call(module, *args, **kwargs)
-        for hook in module._forward_hooks.values():
-            hook(module, args, result)
-        return result
+        return collect(module, args, call(module, *args, **kwargs))
 
     return collected
 
@@ -149,7 +156,9 @@ class _Survey:
         if self._is_known:
             names = (name for name in children if name.isidentifier() and name[0] != "_")
             slots = tuple(name for name in names if not hasattr(cls, name) and name not in own)
-            made[module] = object.__new__(_direct_class(cls, call, slots, cls in REVIEWED))
+            inner = (type(child).made_of for child in children.values() if child is not None)
+            kind = _direct_class(cls, call, slots, cls in REVIEWED, frozenset().union(*inner))
+            made[module] = object.__new__(kind)
             values = {"__dict__": own, "_modules": children, "_real": weakref.ref(module)}
             for name, value in (*values.items(), *((name, children[name]) for name in slots)):
                 object.__setattr__(made[module], name, value)
@@ -197,4 +206,15 @@ def direct(block: nn.Module) -> Any:
 
 def real(module: Any) -> nn.Module:
     """What a recipe hands to code that may be a user's."""
-    return module._real() if "restated" in type(module).__dict__ else module
+    return module._real() if is_direct(module) else module
+
+
+def is_direct(module: Any) -> bool:
+    """Then no code but the recipes' and the libraries' sees what its modules are given or give."""
+    return "restated" in type(module).__dict__
+
+
+def has_only(module: Any, classes: frozenset[type]) -> bool:
+    """Whether it is direct, and it and all modules in it are of those classes."""
+    own = type(module).__dict__
+    return "restated" in own and own["made_of"] <= classes

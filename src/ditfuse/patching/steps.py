@@ -6,6 +6,7 @@ It decides once whether anything can be fused. If not, every module runs its sto
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from types import CellType, FunctionType
 from typing import Any
 from weakref import WeakSet
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from ditfuse.patching import autocast
+from ditfuse.patching import autocast, checkpoint
 from ditfuse.patching.forwards import GRAPHS, MARK, Method
 from ditfuse.patching.skipping import runs_unknown_code
 from ditfuse.runtime import choice, settings
@@ -29,16 +30,16 @@ Keywords = dict[str, Any]
 DISABLED = "DITFUSE_DISABLE is set"
 
 
-def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
+def tensors_in(*values: Iterable[object]) -> Iterator[Tensor]:
+    for value in chain(*values):
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, (list, tuple, dict)):
-            yield from _tensors_in(value.values() if isinstance(value, dict) else value)
+            yield from tensors_in(value.values() if isinstance(value, dict) else value)
 
 
 def devices_of(args: Arguments, kwargs: Keywords) -> list[torch.device]:
-    return [tensor.device for tensor in _tensors_in((args, kwargs))]
+    return [tensor.device for tensor in tensors_in(args, kwargs.values())]
 
 
 def device_obstacle(*devices: torch.device) -> str | None:
@@ -57,7 +58,7 @@ def mode_obstacle() -> str | None:
 
 def gradient_obstacle(module: object, args: Arguments, kwargs: Keywords) -> str | None:
     """For when gradients are enabled: why some may be needed, unless the module is frozen."""
-    if any(tensor.requires_grad for tensor in _tensors_in((args, kwargs))):
+    if any(tensor.requires_grad for tensor in tensors_in(args, kwargs.values())):
         return NEEDED
     if not isinstance(module, nn.Module):
         return None
@@ -115,6 +116,7 @@ def run(
                 return method(module, *args, **kwargs)
             if whole:
                 patch.refresh(module)
+                checkpoint.take_over(patch.outline.parents() if gradients else ())
             if graphs is None or (patch.decodes and not getattr(model, "use_tiling", False)):
                 result = step(args, kwargs)
             elif whole and not patch.decodes:

@@ -87,3 +87,9 @@ def experiment(
 ) -> Callable[[Callable[..., Verdict]], Experiment[Verdict]]:
     """Decorates a function of a device and a question, whose answer only running it can give."""
     return functools.partial(Experiment, depends_on=depends_on)
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    """The default ones from which work on that device may draw."""
+    gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *gpus]

@@ -50,6 +50,10 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return lambda *others: all(map(guard_type.check, guards, others))
 
 
+dict_version: Callable[[dict[Any, Any]], object] = _private("dict_version") or (lambda _: object())
+"""It is equal to an earlier one only if the dict has not been written to since."""
+
+
 def allocator(result: Result, device: torch.device) -> Callable[[], Tensor]:
     """Makes an empty result. On a GPU, that must be the current device."""
     shape = tuple(result.shape)

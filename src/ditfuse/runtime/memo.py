@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ditfuse.runtime.overlap import is_plain
-from ditfuse.runtime.step import current_step
+from ditfuse.runtime.step import current_step, within
 
 Views = TypeVar("Views")
 
@@ -46,9 +46,9 @@ def noted(key: object) -> Any:
 def noting(key: object, value: object) -> Iterator[None]:
     """For a stretch of a step, `noted(key)` gives that value."""
     memo, outer = current_step().memo, noted(key)
-    memo = {} if memo is None else memo
-    memo[key] = value
-    try:
-        yield
-    finally:
-        memo[key] = outer
+    with within(memo=(memo := {})) if memo is None else contextlib.nullcontext():
+        memo[key] = value
+        try:
+            yield
+        finally:
+            memo[key] = outer

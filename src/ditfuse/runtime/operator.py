@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ditfuse.runtime import choice
 from ditfuse.runtime.backlog import COMPILING
@@ -119,9 +120,12 @@ class Operator:
 
     def in_backward(self, call: Any, is_usual: bool) -> list[Tensor]:
         """An unusual gradient is transposed. PyTorch passes that on, which decides later bits."""
-        if is_usual:
+        # A mode may decompose PyTorch's derivatives, as `FlopCounterMode` does SiLU's.
+        is_watched = _len_torch_dispatch_stack() and is_in_torch_dispatch_mode(False)
+        if is_usual and not is_watched:
             return self(call, self.no_outs)
-        note_fallback(f"{self.name}: its gradient is transposed")
+        cause = "a dispatch mode is on" if is_usual else "its gradient is transposed"
+        note_fallback(f"{self.name}: {cause}")
         return evaluate(call)
 
     def _derivative(self, fields: Fields, results: Sequence[Result]) -> Node | InParts | str:

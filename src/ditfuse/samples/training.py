@@ -27,9 +27,8 @@ def trained(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def gradients(model: nn.Module, inputs: Config) -> list[Tensor]:
+def gradients(model: nn.Module, inputs: Config, weights: list[nn.Parameter]) -> list[Tensor]:
     """A forward pass under autocast and its backward pass. The loss is the prediction's energy."""
-    weights = trained(model)
     with torch.enable_grad():
         with torch.autocast(weights[0].device.type, torch.bfloat16, weights[0].is_cuda):
             predictions = tree_leaves(model(**inputs))

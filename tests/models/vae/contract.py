@@ -194,10 +194,10 @@ class Contract(BriefContract):
 
     @pytest.mark.gpu
     def test_odd_sizes(self):
-        pair = Pair(self.sample.small(), "cuda", batch=3)
+        pair = Pair(self.sample.small(), "cuda", batch=self.batch)
         shape = pair.inputs["decode"].shape[1:-2]
         for size in ((self.least, self.least), (self.least, 7), (9, 13)):
-            pair.inputs["decode"] = noise((*shape, *size), torch.bfloat16, "cuda", 3)
+            pair.inputs["decode"] = noise((*shape, *size), torch.bfloat16, "cuda", self.batch)
             pair.assert_same("decode")
 
-    least = 1
+    least, batch = 1, 3

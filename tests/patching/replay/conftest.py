@@ -62,8 +62,8 @@ class ModelledGpu:
     def current_stream(self):
         return 0
 
-    def turn(self):
-        return contextlib.nullcontext()
+    def in_turn(self, work, *arguments):
+        return work(*arguments)
 
     def syncs(self):
         return contextlib.nullcontext([])

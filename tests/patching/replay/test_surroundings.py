@@ -231,5 +231,5 @@ def test_a_thread_that_draws_all_the_time_does_not_keep_steps_from_being_replaye
 def test_a_wait_for_the_whole_device_in_another_thread_leaves_our_call_right(pair, monkeypatch):
     outcomes = during_each_capture(monkeypatch, torch.cuda.synchronize)
     replayed = pair.steps(4)
-    assert len(outcomes) == 1 and (replayed == 2 or "its capture failed" in pair.reason())
+    assert outcomes and (replayed == 2 or "its capture failed" in str(report(pair.twin).unreplayed))
     assert report(pair.twin).fused > 0

@@ -1,5 +1,6 @@
 """diffusers' `BasicTransformerBlock` and the resnets around it: SDXL, PixArt, DiT and others."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from diffusers.models import attention_processor, embeddings
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ditfuse.models.parts import shared
+from ditfuse.models.parts import rows, shared
 from ditfuse.models.parts.attention import mask_by_head, project_out
 from ditfuse.models.parts.blocks import gated, modulated, per_sample, residual_modulated
 from ditfuse.models.parts.norms import kernel_pays
@@ -23,6 +24,13 @@ from ditfuse.runtime.memo import reused
 
 _NORM_TYPES = ("layer_norm", "ada_norm_zero", "ada_norm_single")
 _AS_STOCK = Declined("")
+_BY_TOKEN = rows.BY_TOKEN | {
+    stock.BasicTransformerBlock,
+    stock.Attention,
+    stock.FeedForward,
+    stock.GEGLU,
+    stock.GELU,
+}
 
 
 def _like(x: Tensor, branch: Tensor) -> Tensor:
@@ -39,6 +47,31 @@ def _attended(attn: Any, x: Tensor, text: Any, mask: Any, options: dict[str, Any
     if is_direct and (y := _undivided(attn, x, text, mask)) is not _AS_STOCK:
         return y
     return attn(x, encoder_hidden_states=text, attention_mask=mask, **options)
+
+
+def _fits_rows(block: Any, x: Tensor, text: Any) -> bool:
+    for attn in (block.attn1, block.attn2):
+        if type(attn).__call__ is not attention.directly or not _is_plain(attn):
+            return False
+    is_dense = type(text) is Tensor and text.ndim == 3 and text.is_contiguous()
+    return (
+        is_dense and text.shape[0] == x.shape[0] and text.numel() > 0 and block._chunk_size is None
+    )
+
+
+def _attended_rows(attn: Any, x: Tensor, context: Tensor, batch: int) -> Tensor:
+    projections = linears(x, attn.to_q, attn.to_k, attn.to_v, context=context)
+    q, k, v = rows.by_head(batch, attn.heads, *projections)
+    y = F.scaled_dot_product_attention(q, k, v)
+    return rows.projected(functools.partial(project_out, attn), y)
+
+
+def _in_rows(block: Any, tokens: Tensor, text: Any) -> Tensor:
+    x, batch = tokens.contiguous().flatten(0, 1), tokens.shape[0]
+    y = block.norm1(x)
+    x = rows.added(_attended_rows(block.attn1, y, y, batch), x)
+    x = rows.added(_attended_rows(block.attn2, block.norm2(x), text.flatten(0, 1), batch), x)
+    return rows.added(block.ff(block.norm3(x)), x).view(tokens.shape)
 
 
 @Recipe(stock, "BasicTransformerBlock", reviewed="caef3dcf")
@@ -67,6 +100,9 @@ def block(
         return Declined("it is a variant that SDXL, PixArt and DiT do not use")
     context, cross = text if block.only_cross_attention else None, block.attn2
     if kind == "layer_norm" and not kernel_pays(x):
+        is_usual = not options and attention_mask is encoder_attention_mask is context is None
+        if is_usual and rows.suit(block, _BY_TOKEN, x) and _fits_rows(block, x, text):
+            return _in_rows(block, x, text)
         y = block.norm1(x)
         x = _attended(block.attn1, y, context, attention_mask, options) + x
         if cross is not None:
@@ -115,11 +151,15 @@ def attention(
     return y / 1.0 if isinstance(y, Tensor) and y.requires_grad else y
 
 
+def _is_plain(attn: Any) -> bool:
+    norms = attn.spatial_norm or attn.group_norm or attn.norm_cross or attn.norm_q or attn.norm_k
+    is_rescaled = attn.residual_connection or attn.rescale_output_factor != 1
+    return not (norms or is_rescaled)
+
+
 def _undivided(attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None) -> Any:
     """Stock's attention without its last pass, which divides by 1."""
-    if attn.spatial_norm or attn.group_norm or attn.norm_cross or attn.norm_q or attn.norm_k:
-        return _AS_STOCK
-    if attn.residual_connection or attn.rescale_output_factor != 1:
+    if not _is_plain(attn):
         return _AS_STOCK
     context, heads = x if text is None else text, attn.heads
     batch = context.shape[0]

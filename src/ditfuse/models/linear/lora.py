@@ -6,6 +6,7 @@ import torch
 from peft.tuners.lora import layer as stock
 from torch import Tensor, nn
 
+from ditfuse.models.linear.lora_node import adapted
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
 from ditfuse.models.parts.norms import kernel_pays
@@ -14,6 +15,7 @@ from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, p
 from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.record import is_direct
 from ditfuse.patching.replay.adapters import scalings_in_memory
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
@@ -109,15 +111,18 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     if not layer.lora_variant.keys().isdisjoint(adapters):
         return Declined("it has a DoRA or another variant")
 
-    base = layer.base_layer
+    base, trains = layer.base_layer, may_need_gradients()
+    making = None
+    if trains and len(adapters) == 1:
+        making = making_of(x)
+        if not making and is_direct(layer) and (y := adapted(layer, adapters[0], x)) is not None:
+            return y
     y = base(x)
     dtype = y.dtype
     # No other code has seen the result of these, so it may be overwritten.
     ours = may_skip(base, nn.Linear) or (
         type(base).__name__ == "GGUFLinear" and not is_altered(base)
     )
-    trains = may_need_gradients()
-    making = making_of(x) if trains and len(adapters) == 1 else None
     is_usual = dtype in KERNEL_DTYPES and current_step().replayable
     is_usual = is_usual and all(ups[name].weight.dtype in KERNEL_DTYPES for name in adapters)
     in_memory = scalings_in_memory(layer, adapters) if is_usual else {}

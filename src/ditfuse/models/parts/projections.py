@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.memo import noted, noting
 
@@ -24,9 +26,14 @@ Reviewed(nn, "Linear", reviewed="7d05312b", quickly=_linear)
 
 
 def linears(x: Tensor, first: Any, *others: Any, context: Tensor | None = None) -> list[Tensor]:
-    """Each one's result for x. The `others` may take a `context`. FP8 quantises each input once."""
+    """Each one's result for x. The `others` may take a `context`.
+
+    FP8 quantises each input once, and LoRAs that are trained under autocast cast it once.
+    """
     y, own = x if context is None else context, getattr(first, "_parameters", {})
-    if type(own.get("weight")).__name__ == "Float8Tensor" and _are_plain(first, *others):
+    if (x.requires_grad and x.dtype is torch.float32 and is_direct(first)) or (
+        type(own.get("weight")).__name__ == "Float8Tensor" and _are_plain(first, *others)
+    ):
         with noting(linears, {}):
             return [first(x), *[other(y) for other in others]]
     results = [first(x)]

@@ -67,7 +67,9 @@ def swiglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
 def geglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not hidden_states.is_cuda and hidden_states.device.type == "npu":
         return Declined("its activation is an NPU's own")
-    up, gate = module.proj(hidden_states).chunk(2, -1)
+    both = module.proj(hidden_states)
+    width = both.shape[-1]
+    up, gate = both.split_with_sizes((width - width // 2, width // 2), -1)  # Quicker than `chunk`.
     return made(geglu, gate, up) if is_usual(gate) else up * module.gelu(gate)
 
 

@@ -7,19 +7,41 @@ from torch import Tensor
 from transformers import activations
 from transformers.models.clip import modeling_clip as stock
 
+from ditfuse.models.parts import rows
 from ditfuse.models.parts.blocks import residual_modulated
 from ditfuse.models.parts.mlp import is_usual
 from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.projections import linears
-from ditfuse.models.text.attention import attended
+from ditfuse.models.text.attention import attended, by_interface
 from ditfuse.ops.activation import GELU
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.record import collect, real
+
+_BY_TOKEN = rows.BY_TOKEN | {stock.CLIPEncoderLayer, stock.CLIPAttention, stock.CLIPMLP}
+_BY_TOKEN |= {activations.QuickGELUActivation, activations.GELUActivation}
+
+
+def _options(attn: Any, given: dict[str, Any]) -> dict[str, Any]:
+    return {"scaling": attn.scale, "dropout": attn.dropout if attn.training else 0.0, **given}
+
+
+def _in_rows(layer: Any, tokens: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+    attn, x = layer.self_attn, tokens.flatten(0, 1)
+    projections = linears(layer.layer_norm1(x), attn.q_proj, attn.k_proj, attn.v_proj)
+    heads = rows.by_head(tokens.shape[0], projections[0].shape[1] // attn.head_dim, *projections)
+    y, weights = by_interface(stock, attn)(real(attn), *heads, mask, **_options(attn, options))
+    y = attn.out_proj(y.reshape(x.shape[0], -1).contiguous())
+    collect(attn, (), (None, weights))
+    x = rows.added(y, x)
+    return rows.added(layer.mlp(layer.layer_norm2(x)), x).view(tokens.shape)
 
 
 @Recipe(stock, "CLIPEncoderLayer", reviewed="34e3e9f3 aee9be19 f499e2c2")
 def layer(layer: Any, hidden_states: Tokens, attention_mask: Any, **kwargs: Any) -> Tensor:
+    if rows.suit(layer, _BY_TOKEN, hidden_states) and hidden_states.is_contiguous():
+        return _in_rows(layer, hidden_states, attention_mask, kwargs)
     x, y = hidden_states, layer.layer_norm1(hidden_states)
     y, _ = layer.self_attn(hidden_states=y, attention_mask=attention_mask, **kwargs)
     if kernel_pays(x):
@@ -37,8 +59,7 @@ def attention(
     q, k, v = linears(hidden_states, attn.q_proj, attn.k_proj, attn.v_proj)
     heads = (-1, attn.head_dim)
     q, k, v = [torch.unflatten(x, -1, heads).transpose(1, 2) for x in (q, k, v)]
-    options = {"scaling": attn.scale, "dropout": attn.dropout if attn.training else 0.0}
-    y, weights = attended(stock, attn, q, k, v, attention_mask, options | kwargs)
+    y, weights = attended(stock, attn, q, k, v, attention_mask, _options(attn, kwargs))
     return attn.out_proj(y), weights
 
 

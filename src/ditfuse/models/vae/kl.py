@@ -29,6 +29,7 @@ from ditfuse.patching import autocast
 from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, note, note_called
+from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 
@@ -68,7 +69,8 @@ def _is_variant(block: Any, temb: Tensor | None) -> bool:
 
 def _time_embedding(block: Any, temb: Tensor) -> Tensor:
     temb = temb if block.skip_time_act else block.nonlinearity(temb)
-    return block.time_emb_proj(temb)[:, :, None, None]
+    y = block.time_emb_proj(temb)
+    return y.view(*y.shape, 1, 1) if y.ndim == 2 else y[:, :, None, None]
 
 
 def _activated(norm: Any, activation: Any, x: Tensor) -> Tensor:
@@ -98,7 +100,9 @@ def _small_resnet_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | 
     activation = block.nonlinearity
     y = block.conv1(_activated(block.norm1, activation, x))
     if temb is not None:
-        y = y + _time_embedding(block, temb)
+        time = _time_embedding(block, temb)
+        fits = is_direct(block) and time.dtype is y.dtype and time.shape[:2] == y.shape[:2]
+        y = y.add_(time) if fits and time.ndim == 4 and y.is_contiguous() else y + time
     y = _activated(block.norm2, activation, y)
     y = block.conv2(block.dropout(y))
     if (shortcut := block.conv_shortcut) is not None:

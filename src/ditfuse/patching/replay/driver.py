@@ -21,6 +21,7 @@ _CUDA_NAMES = {
 _library = functools.cache(_get_gpu_runtime_library)
 
 
+@functools.cache
 def _function(name: str) -> Any:
     own = f"hip{name}" if torch.version.hip else f"cu{_CUDA_NAMES.get(name, name)}"
     return getattr(_library(), own)
@@ -33,7 +34,7 @@ def _made_by(name: str, *arguments: object) -> ctypes.c_void_p:
 
 
 def _current_stream() -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    return ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
 
 
 def new_stream() -> torch.cuda.Stream:

@@ -59,7 +59,7 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._last_turn = device, torch.cuda.Event()
-        self.lock = threading.RLock()
+        self._last_stream, self.lock = torch.cuda.current_stream(device), threading.RLock()
         self._kinds = weakref.WeakKeyDictionary[driver.Graph, Hashable]()
         self._workspaces = torch.cuda.graph_pool_handle()
 
@@ -73,14 +73,16 @@ class Gpu:
     def current_stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.index)
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Puts the work inside after that of the last turn, whichever stream that was on."""
-        stream = torch.cuda.current_stream(self.device)
-        stream.wait_event(self._last_turn)
-        try:
+    def in_turn(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Puts the work after that of the last turn, whichever stream that was on."""
+        if torch._C._cuda_getDevice() != self.device.index:
             with torch.cuda.device(self.device):
-                yield
+                return self.in_turn(work, *arguments)
+        if (stream := self._last_stream).cuda_stream != self.current_stream():
+            (stream := torch.cuda.current_stream()).wait_event(self._last_turn)
+            self._last_stream = stream
+        try:
+            return work(*arguments)
         finally:
             self._last_turn.record(stream)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -47,7 +47,12 @@ class Graphs:
         self.reasons[cause] += 1
 
     def run_step(
-        self, model: nn.Module, step: Work, devices: list[torch.device], blocks: bool, *call: Any
+        self,
+        model: nn.Module,
+        step: Work,
+        devices: Iterable[torch.device],
+        blocks: bool,
+        *call: Any,
     ) -> Any:
         """`step(*call)`, where `call` is the arguments and the keywords."""
         self.whole = self.whole or Unit(type(model))
@@ -68,10 +73,15 @@ class Graphs:
         with within(graphs=self if is_possible else None):
             return step(*call)
 
+    def has_some_for(self, block: nn.Module) -> bool:
+        record = vars(block).get(RECORD)
+        unit = record and record.block() is block and self._blocks.get(record)
+        return bool(unit and unit.recordings)
+
     def run_block(
-        self, block: nn.Module, work: Work, devices: list[torch.device], *call: Any
+        self, block: nn.Module, work: Work, devices: Iterable[torch.device], *call: Any
     ) -> Any:
-        """For a block whose record has found nothing in the way."""
+        """For a block whose record has found nothing in the way, or that has graphs."""
         record = vars(block)[RECORD]
         if record not in self._blocks:
             is_large = len([*block.modules()]) > FEWEST_MODULES
@@ -89,7 +99,7 @@ class Graphs:
         return work(*call)
 
     def _through(
-        self, unit: Unit, module: nn.Module, work: Work, devices: list[torch.device], call: Any
+        self, unit: Unit, module: nn.Module, work: Work, devices: Iterable[torch.device], call: Any
     ) -> Outcome:
         gpu = next(filter(None, map(gpus.gpu_of, devices)), None)
         if gpu is None or is_capturing(gpu.device):

@@ -35,7 +35,8 @@ def describe(item: Any, found: list[Any]) -> Any:
     if kind is list or kind is tuple:
         return kind, *[describe(own, found) for own in item]
     if isinstance(item, dict):
-        return kind, *[(key, describe(own, found)) for key, own in item.items()]
+        values = [None if own is None else describe(own, found) for own in item.values()]
+        return kind, *item, *values
     if kind is slice:
         return kind, describe((item.start, item.stop, item.step), found)
     if not (isinstance(item, Tensor) or _is_cache(item)):

@@ -64,6 +64,8 @@ class Recording:
     ) -> None:
         """Captures `work(*call)`. The module has the `own` tensors. `kind` picks the pool."""
         self.replays, self._gpu, operands = 0, gpu, _Operands()
+        self.sightings = 0
+        """Those of its key, which are counted here since a key takes long to hash."""
         device = gpu.device.type
 
         def captured() -> None:
@@ -90,9 +92,14 @@ class Recording:
 
     def run(self, given: Sequence[Any]) -> Any:
         """`given` is what `describe` has found in the call. The results are the caller's own."""
-        with self._gpu.turn(), torch.no_grad():
-            for buffer, item in zip(self._inputs, given):
-                if isinstance(item, Tensor):
-                    fill(buffer, item)
-            self.graph.replay()
-            return rebuilt(self._results, dict(zip(map(id, self._inputs), given)), copy_of)
+        if not torch.is_grad_enabled():
+            return self._gpu.in_turn(self._replay, given)
+        with torch.no_grad():
+            return self.run(given)
+
+    def _replay(self, given: Sequence[Any]) -> Any:
+        for buffer, item in zip(self._inputs, given):
+            if isinstance(item, Tensor):
+                fill(buffer, item)
+        self.graph.replay()
+        return rebuilt(self._results, dict(zip(map(id, self._inputs), given)), copy_of)

@@ -6,22 +6,24 @@ hooks there are, and every Python attribute. It is checked for each replay, so i
 It keeps no tensor and no module alive. It says at once when one of those is freed.
 """
 
-import contextlib
+import gc
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from operator import attrgetter, ne
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter, is_not, ne
 from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage, nn
+from torch._C import DisableTorchFunctionSubclass, _InferenceMode
 
 from ditfuse.patching.forwards import GRAPHS
 from ditfuse.patching.record import RECORD
 from ditfuse.patching.replay.adapters import NUMBERS, SELECTING, Adapters, is_lora
 from ditfuse.patching.replay.code import LIBRARIES, Function, lookups
 from ditfuse.runtime import guards
+
+Lookup = tuple[dict[str, Any], str]
 
 _NUMBERS = (bool, int, float, str)
 _PLAIN = (Tensor, nn.Parameter)
@@ -42,11 +44,37 @@ def _attributes(model: nn.Module) -> list[object]:
     return [item for name, item in vars(model).items() if name not in _AROUND_A_FORWARD]
 
 
-@contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """No subclass may answer for its tensor, and the guards must not see the inference mode."""
-    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
-        yield
+def _is_state(item: object) -> bool:
+    return issubclass(type(item), (Tensor, nn.Module))
+
+
+def _is_same_number(now: object, then: object) -> bool:
+    return type(now) in _NUMBERS and (type(now), repr(now)) == (type(then), repr(then))
+
+
+class _Code:
+    """Classes' attributes and files' names: thousands, which are read only after a write to one."""
+
+    def __init__(self, classes: list[dict[str, Any]], names: list[Lookup]) -> None:
+        self._classes, self._names = classes, names
+        self._dicts = [*classes, *{id(space): space for space, _ in names}.values()]
+        self._versions, self._items = [*map(guards.dict_version, self._dicts)], self._contents()
+
+    def _contents(self) -> list[object]:
+        attributes = itertools.chain.from_iterable(map(dict.values, self._classes))
+        return [*attributes, *itertools.starmap(dict.get, self._names)]
+
+    def holds(self) -> bool:
+        versions = [*map(guards.dict_version, self._dicts)]
+        if versions != self._versions:
+            items = self._contents()
+            changed = itertools.compress(zip(items, self._items), map(is_not, items, self._items))
+            if len(items) != len(self._items) or not all(
+                itertools.starmap(_is_same_number, changed)
+            ):
+                return False
+            self._versions = versions
+        return True
 
 
 class _Search:
@@ -56,6 +84,8 @@ class _Search:
         self.views: list[Collection[object]] = []
         """Each container, or a live view of its values."""
         self.modules: list[nn.Module] = []
+        self.classes: list[dict[str, Any]] = []
+        """The attributes of each class that holds no tensor or module."""
         self.free: dict[int, list[int]] = {}
         """By the id of a view, its places that a LoRA's selection or scale may change."""
         self._seen = {id(model)}
@@ -75,7 +105,10 @@ class _Search:
     def _watch_class(self, cls: type) -> None:
         """A monkeypatch replaces a method. A library's class may also hold a registry."""
         for base in filter(self._is_new, cls.__mro__[:-1]):
-            self.views += [vars(base).values()] * bool(base.__flags__ & _HEAP_TYPE)
+            if any(map(_is_state, vars(base).values())):
+                self.views.append(vars(base).values())
+            elif base.__flags__ & _HEAP_TYPE:
+                self.classes += gc.get_referents(vars(base))  # The dict behind that proxy.
             if base.__module__.startswith(LIBRARIES):
                 self._descend_all(own for own in vars(base).values() if type(own) is dict)
 
@@ -130,8 +163,9 @@ class Snapshot:
         found = _Search(model, code.values())
         self.code, self._views = code, found.views
         self.has_embeddings = any(isinstance(part, nn.Embedding) for part in model.modules())
-        self._spaces = [space for space, _ in found.lookups]
-        self._names = [name for _, name in found.lookups]
+        self._globals = [(space, name) for space, name in found.lookups if _is_state(space[name])]
+        others = [(space, name) for space, name in found.lookups if not _is_state(space[name])]
+        self._code = _Code(found.classes, others)
         self._sizes, self.adapters = self._present_sizes(model), Adapters(model)
         starts = itertools.accumulate(self._sizes)
         self._free = {
@@ -153,7 +187,8 @@ class Snapshot:
         # An id stands for its object only while that lives.
         self._items = [None if isinstance(own, (Tensor, nn.Module)) else own for own in items]
         tensors = self._pick_tensors(items)
-        with _plainly():
+        # No subclass may answer for its tensor, and the guards must not see the inference mode.
+        with DisableTorchFunctionSubclass(), _InferenceMode(False):
             self._addresses = [*map(Tensor.data_ptr, tensors)]
             self._layouts = [*map(_layout_of, tensors)], [*map(Tensor.stride, tensors)]
             self._matchers = [guards.matcher(tensors)]
@@ -168,7 +203,7 @@ class Snapshot:
 
     def _contents(self, model: nn.Module) -> list[Any]:
         items = [*_attributes(model), *itertools.chain.from_iterable(self._views)]
-        items += map(dict.get, self._spaces, self._names)
+        items += itertools.starmap(dict.get, self._globals)
         for place in self._wrappers:
             items += getattr(items[place], "__dict__", {}).values() if place < len(items) else ()
         return items
@@ -182,14 +217,14 @@ class Snapshot:
         return [*map(UntypedStorage.data_ptr, storages)] == self._memory
 
     def holds(self, model: nn.Module) -> bool:
-        if self._present_sizes(model) != self._sizes:
+        if not self._code.holds() or self._present_sizes(model) != self._sizes:
             return False
         items = self._contents(model)
         ids = [*map(id, items)]
         if ids != self._ids and not self._is_equivalent(items, ids):
             return False
         tensors = self._pick_tensors(items)
-        with _plainly():
+        with DisableTorchFunctionSubclass(), _InferenceMode(False):
             return [*map(Tensor.data_ptr, tensors)] == self._addresses and self._has_layouts(
                 tensors
             )
@@ -211,9 +246,7 @@ class Snapshot:
         for place in [*itertools.compress(itertools.count(), map(ne, ids, self._ids))]:
             now, then = items[place], self._items[place]
             is_free = place in self._free and not isinstance(now, Tensor)
-            if is_free or (
-                type(now) in _NUMBERS and (type(now), repr(now)) == (type(then), repr(then))
-            ):
+            if is_free or _is_same_number(now, then):
                 self._ids[place], self._items[place] = ids[place], now
             elif not (type(now) is type(then) is list and [*map(id, now)] == [*map(id, then)]):
                 return False

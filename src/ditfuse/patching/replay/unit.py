@@ -24,6 +24,7 @@ from ditfuse.patching.replay.recording import Recording
 from ditfuse.patching.replay.snapshot import Snapshot
 from ditfuse.runtime.buffers import copy_of
 from ditfuse.runtime.evidence import agree
+from ditfuse.runtime.experiment import generators
 from ditfuse.runtime.memo import noting
 from ditfuse.runtime.step import note_all, within
 from ditfuse.runtime.tally import summary
@@ -89,11 +90,12 @@ class Unit:
         adapters = self._snapshot.adapters if self._snapshot else Adapters(module)
         given, scalings = list[Any](), adapters.scalings()
         key = self._key(module, gpu, call, given, adapters.key(scalings))
-        self._count(key)
-        if key in self.recordings or key in self._refusals:
-            if outcome := self._replay(
-                module, key, [*given, *self._uploaded(scalings, gpu)], frozen
-            ):
+        recording = self.recordings.get(key)
+        self._count(key, recording)
+        if recording or key in self._refusals:
+            if recording is None:
+                self._refuse_again(module, key, frozen)
+            elif outcome := self._replay(module, recording, given + self._uploaded(scalings, gpu)):
                 return outcome
             return self.run(module, work, gpu, call, most, frozen)
         if frozen:
@@ -114,7 +116,7 @@ class Unit:
         return self._capture(module, gpu, work, call, key)
 
     def keep_at_most(self, count: int) -> None:
-        in_demand = sorted(self.recordings.items(), key=lambda own: -self._sightings[own[0]])
+        in_demand = sorted(self.recordings.items(), key=lambda own: -own[1].sightings)
         self.recordings = dict(in_demand[:count])
 
     def _key(
@@ -127,17 +129,22 @@ class Unit:
         padded = obstacles.has_padding(call[1]) if asks else None
         return Key(arguments, padded, gpu.device, keys.conditions(gpu.device), adapters)
 
-    def _count(self, key: Key) -> None:
+    def _count(self, key: Key, recording: Recording | None) -> None:
         self._calls += 1
         if self._calls % MEMORY == 0:
             self._sightings = Counter({own: n // 2 for own, n in self._sightings.items() if n > 1})
-        self._sightings[key] += 1
+            for own in self.recordings.values():
+                own.sightings //= 2
+        if recording:
+            recording.sightings += 1
+        else:
+            self._sightings[key] += 1
 
     def _calls_before_a_capture(self, most: int) -> int:
         """A new graph pushes an old one out only if its key is far more in demand."""
         if len(self.recordings) < most:
             return self._patience
-        return max(2 * min(map(self._sightings.__getitem__, self.recordings)), MOST_PATIENCE)
+        return max(2 * min(own.sightings for own in self.recordings.values()), MOST_PATIENCE)
 
     def _uploaded(self, scalings: list[float], gpu: Gpu) -> list[Tensor]:
         if not scalings:
@@ -147,28 +154,13 @@ class Unit:
             self._table = [stream, *scalings], uploaded(scalings, gpu.device)
         return [self._table[1]]
 
-    def _replay(
-        self, module: nn.Module, key: Key, given: list[Any], frozen: bool
-    ) -> Outcome | None:
-        """None if what was known of the key no longer holds.
+    def _replay(self, module: nn.Module, recording: Recording, given: list[Any]) -> Outcome | None:
+        """None if the recording no longer holds.
 
-        The check of a model takes milliseconds, so the GPU starts before it. A stale replay is
-        thrown away. It could do harm only through an index past the end of an old embedding.
+        The check of a model takes long, so the GPU starts before it. A stale replay is thrown
+        away. It could do harm only through an index past the end of an old embedding.
         """
-        snapshot, recording, refusal = (
-            self._snapshot,
-            self.recordings.get(key),
-            self._refusals.get(key),
-        )
-        if refusal:
-            refusal.calls += 1
-            if refusal.calls > refusal.lasts and not frozen:
-                del self._refusals[key]
-                return None
-            is_due = refusal.calls <= 8 or refusal.calls % 16 == 0
-            if not (snapshot and is_due) or snapshot.holds(module):
-                raise Unreplayable(refusal.reason)
-        elif snapshot and recording and snapshot.has_its_memory():
+        if (snapshot := self._snapshot) and snapshot.has_its_memory():
             results = [] if snapshot.has_embeddings else [recording.run(given)]
             if snapshot.holds(module):
                 recording.replays += 1
@@ -176,6 +168,19 @@ class Unit:
                 return Outcome(results[0] if results else recording.run(given), replayed=True)
         self._forget()
         return None
+
+    def _refuse_again(self, module: nn.Module, key: Key, frozen: bool) -> None:
+        """It returns only if the refusal no longer holds."""
+        snapshot, refusals = self._snapshot, self._refusals
+        if refusal := refusals.get(key):
+            refusal.calls += 1
+            if refusal.calls > refusal.lasts and not frozen:
+                del refusals[key]
+                return
+            is_due = refusal.calls <= 8 or refusal.calls % 16 == 0
+            if not (snapshot and is_due) or snapshot.holds(module):
+                raise Unreplayable(refusal.reason)
+        self._forget()
 
     def _check_blocker(self, module: nn.Module) -> None:
         if self._blocker is not None:
@@ -236,6 +241,7 @@ class Unit:
                 raise NotNow(_DRAWS)
             parts = gpu, as_in_a_graph, call, snapshot.tensors(module), self._kind
             recording = _proven(lambda: Recording(*parts), given, results, any(drew))
+            recording.sightings = self._sightings[key]
             key = self._with_baked(key, snapshot.adapters, read)
             self.recordings[key] = recording
         except Unreplayable as error:
@@ -265,8 +271,7 @@ def _as_in_a_graph(
 
 
 def _random_states(device: torch.device) -> list[bytes]:
-    gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [bytes(own.get_state().tolist()) for own in (torch.default_generator, *gpus)]
+    return [bytes(own.get_state().tolist()) for own in generators(device)]
 
 
 def _proven(
