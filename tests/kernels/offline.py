@@ -60,6 +60,9 @@ def calls():
         "channel norm": ChannelCall(
             maps, c, maps, None, c, None, maps, True, activation="silu", **unit
         ),
+        "channel norm after PyTorch's sum": ChannelCall(
+            maps, weight=c, statistic=planar[:, :1].float(), out_axes=last, **unit
+        ),
         "group norm": ChannelCall(planar, weight=c, shift=c, activation="silu", **group),
         "Q4_K": DequantiseCall(t(64, 144, dtype=torch.uint8), "Q4_K", torch.bfloat16),
         "low rank": LowRankCall(x, t(2, 16, 48), t(3072, 48), (32, 16), (1.0, 0.5)),

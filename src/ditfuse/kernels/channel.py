@@ -10,7 +10,13 @@ import triton.language as tl
 from ditfuse.kernels.stages.activations import activate
 from ditfuse.kernels.stages.addressing import divide_index
 from ditfuse.kernels.stages.arithmetic import plus
-from ditfuse.kernels.stages.channel_norms import length, normalised, squares_over_channels, summed
+from ditfuse.kernels.stages.channel_norms import (
+    length,
+    normalised,
+    root_of,
+    squares_over_channels,
+    summed,
+)
 from ditfuse.kernels.stages.maps import channel_span, load_map, source_index, store_map
 
 
@@ -47,6 +53,7 @@ def channel_kernel(
     weight: "tl.tuple | None",
     shift: "tl.tuple | None",
     history: "tl.tuple | None",
+    statistic: "tl.tuple | None",
     sum_out: "tl.tuple | None",
     out: tl.tuple,
     grid: tl.tuple,
@@ -92,7 +99,10 @@ def channel_kernel(
             column,
         )  # The first stays single.
         divisor = None
-        if NORM is not None and NORM.kind != "group":
+        if statistic is not None:
+            one = channel_span(tl.full((), 0, tl.int32), 1, 1)
+            divisor = (root_of(load_map(statistic, place, readable, one), numbers, NORM),)
+        elif NORM is not None and NORM.kind != "group":
             squares, least = squares_over_channels(
                 x, bias, residual, residual_bias, place, readable, channels, NORM
             )

@@ -45,8 +45,9 @@ def noted(key: object) -> Any:
 @contextlib.contextmanager
 def noting(key: object, value: object) -> Iterator[None]:
     """For a stretch of a step, `noted(key)` gives that value."""
-    memo, outer = current_step().memo, noted(key)
-    with within(memo=(memo := {})) if memo is None else contextlib.nullcontext():
+    shared, outer = current_step().memo, noted(key)
+    memo = {} if shared is None else shared
+    with contextlib.nullcontext() if memo is shared else within(memo=memo):
         memo[key] = value
         try:
             yield

@@ -93,6 +93,14 @@ _NARROW_HUNYUAN_1_5 = {
     "spatial_compression_ratio": 4,
     "temporal_compression_ratio": 2,
 }
+_NARROW_COGVIDEOX = {
+    "latent_channels": 4,
+    "block_out_channels": (8, 8, 16),
+    "down_block_types": ("CogVideoXDownBlock3D",) * 3,
+    "up_block_types": ("CogVideoXUpBlock3D",) * 3,
+    "layers_per_block": 1,
+    "norm_num_groups": 4,
+}
 _NARROW_DC = (
     _dc_blocks(1, 1)
     | {
@@ -226,6 +234,14 @@ AUTOENCODERS = {
         (32, 5, 30, 53),
         (3, 17, 480, 848),
         (_NARROW_HUNYUAN_1_5, (4, 2, 2, 3), (3, 3, 8, 12)),
+    ),
+    "cogvideox": Autoencoder(
+        "CogVideoX's VAE",
+        "AutoencoderKLCogVideoX",
+        {},
+        (16, 5, 60, 90),
+        (3, 17, 480, 720),
+        (_NARROW_COGVIDEOX, (4, 5, 2, 3), (3, 17, 8, 12)),
     ),
     "dc": Autoencoder(
         "Sana's DC-AE",

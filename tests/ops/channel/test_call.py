@@ -128,6 +128,20 @@ def test_pytorch_normalises_if_the_self_check_fails(device, auto_has_kernels, mo
     assert ["norm over 8 channels differs" in reason for reason in tally.reasons] == [True]
 
 
+@pytest.mark.parametrize("kind", ["unit", "rms", "rsqrt"])
+def test_pytorch_only_adds_up_more_than_1020_planar_channels(device, dtype, kind):
+    make, shape = maker(device, dtype), (1, 1152, 2, 16, 18)
+    x, residual = (axes.arranged(make(*shape), LAST) for _ in range(2))
+    x[..., 0, 0] = residual[..., 0, 0] = 0
+    stages = {"norm": kind, "norm_axes": PLANAR, "eps": 1e-12, "activation": "silu"}
+    stages |= {"weight": None if kind == "rms" else make(1152), "padding": (1, 1, 1, 1, 2, 0)}
+    call = ChannelCall(x, None, residual, keeps_sum=True, out_axes=LAST, **stages)
+    with as_on_gpu(), counting() as tally:
+        assert_same_bits(on_kernel(lambda: run(call)), call.reference())
+    assert tally.fused == 2
+    assert ["so it does the sum" in reason for reason in tally.reasons] == [True]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["unit", "rms", "rsqrt"])
 @pytest.mark.parametrize("order", [PLANAR, LAST, BY_FRAME])

@@ -103,21 +103,32 @@ def squares_over_channels(
 
 
 @triton.jit
-def length(
-    squares: tl.tensor, least: tl.tensor, numbers: tl.tuple, DTYPE: tl.constexpr, NORM: tl.constexpr
-) -> tl.tuple:
-    """What each position's channels are divided by, and whether `quick_divide` can do that.
+def root_of(statistic: tl.tensor, numbers: tl.tuple, NORM: tl.constexpr) -> tl.tensor:
+    """What a position's channels are divided by, from their length or the mean of their squares.
 
     An "rsqrt" norm multiplies instead.
     """
     if NORM.kind == "unit":
-        root = tl.sqrt_rn(squares)
-        root = tl.where(root < numbers[0], numbers[0], root)
+        return tl.where(statistic < numbers[0], numbers[0], statistic)
     elif NORM.kind == "rsqrt":
-        root = rsqrt(plus(squares * numbers[1], numbers[0]))
+        return rsqrt(plus(statistic, numbers[0]))
     else:
-        mean = plus((squares * numbers[1]).to(DTYPE), numbers[0])
-        root = tl.sqrt_rn(mean.to(tl.float32)).to(DTYPE).to(tl.float32)
+        root = tl.sqrt_rn(plus(statistic, numbers[0]).to(tl.float32))
+        return root.to(statistic.dtype).to(tl.float32)
+
+
+@triton.jit
+def length(
+    squares: tl.tensor, least: tl.tensor, numbers: tl.tuple, DTYPE: tl.constexpr, NORM: tl.constexpr
+) -> tl.tuple:
+    """Each position's `root_of`, and whether `quick_divide` can divide by them."""
+    if NORM.kind == "unit":
+        statistic = tl.sqrt_rn(squares)
+    elif NORM.kind == "rsqrt":
+        statistic = squares * numbers[1]
+    else:
+        statistic = (squares * numbers[1]).to(DTYPE)
+    root = root_of(statistic, numbers, NORM)
     usual = (root >= 2.0**-60) & (root <= 2.0**60)
     return root[:, None], tl.min(tl.where(usual, least, 0)) >= SMALL
 
@@ -148,7 +159,9 @@ def normalised(
         if shift is not None:
             y = add(y, shift)
     else:
-        if divisor[1]:  # noqa: SIM108  Triton would compute both sides of an expression.
+        if len(divisor) == 1:  # type: ignore[arg-type]
+            y = divide(x, divisor[0])
+        elif divisor[1]:
             y = quick_divide(x.to(tl.float32), divisor[0])
         else:
             y = divide(x, divisor[0])

@@ -71,7 +71,7 @@ def _in_rows(block: Any, tokens: Tensor, text: Any) -> Tensor:
     y = block.norm1(x)
     x = rows.added(_attended_rows(block.attn1, y, y, batch), x)
     x = rows.added(_attended_rows(block.attn2, block.norm2(x), text.flatten(0, 1), batch), x)
-    return rows.added(block.ff(block.norm3(x)), x).view(tokens.shape)
+    return rows.added(block.ff(block.norm3(x)), x).view_as(tokens)
 
 
 @Recipe(stock, "BasicTransformerBlock", reviewed="caef3dcf")

@@ -18,6 +18,7 @@ from ditfuse.models.parts.attention import (
     real_rope,
     stream,
 )
+from ditfuse.models.parts.masks import square_mask
 from ditfuse.patching.arguments import Tokens
 from ditfuse.patching.copies import copy_of
 from ditfuse.patching.recipe import Recipe
@@ -45,8 +46,9 @@ def attention(
     q, k, v = joint(own, added)
     del own, added
     present = F.pad(attention_mask, (q.shape[1] - attention_mask.shape[1], 0), value=True).bool()
-    present = present.view(q.shape[0], 1, 1, q.shape[1])
-    y = attend(stock, attn, q, k, v, present & present.mT)
+    mask = square_mask(attn.processor, present.view(q.shape[:2]), q, k, v)
+    y = attend(stock, attn, q, k, v, mask)
+    del mask
     y, text_y = y[:, : -text.shape[1]], y[:, -text.shape[1] :]
     if getattr(attn, "to_out", None) is not None:
         y = project_out(attn, y)

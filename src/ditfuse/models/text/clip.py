@@ -35,7 +35,7 @@ def _in_rows(layer: Any, tokens: Tensor, mask: Any, options: dict[str, Any]) -> 
     y = attn.out_proj(y.reshape(x.shape[0], -1).contiguous())
     collect(attn, (), (None, weights))
     x = rows.added(y, x)
-    return rows.added(layer.mlp(layer.layer_norm2(x)), x).view(tokens.shape)
+    return rows.added(layer.mlp(layer.layer_norm2(x)), x).view_as(tokens)
 
 
 @Recipe(stock, "CLIPEncoderLayer", reviewed="34e3e9f3 aee9be19 f499e2c2")

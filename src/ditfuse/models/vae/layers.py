@@ -7,7 +7,7 @@ map in place, or returns `Declined` before it has done anything.
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,7 +26,14 @@ from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.gradients import NEEDED
 from ditfuse.runtime.step import current_step, may_need_gradients
 
-Restatement = Callable[..., Declined | None]
+
+class Beside(NamedTuple):
+    """What a restatement returns if its forward gives a pair: the map, and this."""
+
+    value: Any
+
+
+Restatement = Callable[..., Declined | Beside | None]
 
 UNKNOWN_PARAMETERS = Declined("its parameters are not of a kind that the recipe knows")
 
@@ -36,21 +43,25 @@ LARGE = 2**23
 _RESTATED: dict[type, Restatement] = {}
 
 
-def through(module: nn.Module, x: Map, /, *args: Any, **kwargs: Any) -> None:
-    """`x = module(x, *args, **kwargs)`."""
+def through(module: nn.Module, x: Map, /, *args: Any, **kwargs: Any) -> Any:
+    """`x = module(x, *args, **kwargs)`. If that gives a pair, it returns the second of it."""
     restated, declined = _RESTATED.get(module.__class__), None
     module = borrowed(module, x.device) if restated else module
     if restated and x.suits_kernels and may_skip(module, module.__class__):
-        declined = restated(module, x, *args, **kwargs)
-        if declined is None:
-            return
+        outcome = restated(module, x, *args, **kwargs)
+        if not isinstance(outcome, Declined):
+            return outcome and outcome.value
+        declined = outcome
     # Other classes report themselves.
     if restated and type(module).__module__.startswith("torch."):
         if declined:
             note(f"{type(module).__name__}: {declined.reason}")
         else:
             note_called(module)
-    x.reset(module(x.tensor(), *args, **kwargs))
+    y = module(x.tensor(), *args, **kwargs)
+    y, beside = y if isinstance(y, tuple) else (y, None)
+    x.reset(y)
+    return beside
 
 
 def through_each(x: Map, *modules: nn.Module | None) -> None:
@@ -74,7 +85,7 @@ def layer(
 
     def register(restated: Restatement) -> Recipe:
         @functools.wraps(restated, assigned=())
-        def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | Declined:
+        def fused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(args[0], Tensor):
                 return Declined("its input is not a tensor")
             # A tracer or a dispatch mode would take the experiments on layouts for the model's.
@@ -87,7 +98,10 @@ def layer(
             x = Map(args[0])
             if not x.suits_kernels:
                 return Declined("its input is not a feature map of a dtype that the kernels know")
-            return restated(module, x, *args[1:], **kwargs) or x.tensor()
+            outcome = restated(module, x, *args[1:], **kwargs)
+            if isinstance(outcome, Beside):
+                return x.tensor(), outcome.value
+            return outcome or x.tensor()
 
         recipe = Recipe(source, class_name, reviewed=reviewed, restates=restates)(fused)
         _RESTATED[recipe.stock_class] = restated
@@ -172,7 +186,7 @@ def _group_norm(module: Any, x: Map) -> Declined | None:
     return None
 
 
-def _convolution(conv: Any, x: Map) -> Declined | None:
+def convolution(conv: Any, x: Map) -> Declined | None:
     if not fits(conv, x) or conv.weight.dim() != len(x.shape):
         return UNKNOWN_PARAMETERS
     convolve(conv, x)
@@ -204,8 +218,8 @@ Reviewed(nn, "Sequential", reviewed="49bc3356")
 Reviewed(nn, "ZeroPad2d", reviewed="aa6ab1f0")
 _RESTATED.update(
     {
-        nn.Conv2d: _convolution,
-        nn.Conv3d: _convolution,
+        nn.Conv2d: convolution,
+        nn.Conv3d: convolution,
         nn.Dropout: _dropout,
         nn.GroupNorm: _group_norm,
         nn.Identity: lambda module, x: None,

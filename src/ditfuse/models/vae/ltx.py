@@ -1,4 +1,4 @@
-"""LTX-Video's VAE. Stock's code does the shuffles between channels and positions."""
+"""LTX-Video's VAE. Stock's code does most shuffles between channels and positions."""
 
 from typing import Any
 
@@ -40,4 +40,11 @@ def resnet_block(
     return None
 
 
-FAMILY = Family([resnet_block, causal_convolution], blends(stock, "AutoencoderKLLTXVideo", 5))
+@layer(stock, "LTXVideoUpsampler3d", reviewed="a610cd11")
+def upsampler(module: Any, x: Map) -> Declined | None:
+    return ltx2.shuffled_with_shortcut(module, x)
+
+
+FAMILY = Family(
+    [resnet_block, causal_convolution, upsampler], blends(stock, "AutoencoderKLLTXVideo", 5)
+)

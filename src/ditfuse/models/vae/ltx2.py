@@ -1,17 +1,22 @@
-"""LTX-2's video VAE. Stock's code does the shuffles between channels and positions."""
+"""LTX-2's video VAE. Stock's code does the encoder's shuffles between channels and positions."""
 
+import math
 from typing import Any
 
 import torch
 from diffusers.models.autoencoders import autoencoder_kl_ltx2 as stock
 from torch import Tensor
 
+from ditfuse.models.vae import layouts, shuffles
 from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.blocks import position_norm
 from ditfuse.models.vae.layers import can_pad, layer, through, through_each
 from ditfuse.models.vae.maps import Map
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined
+from ditfuse.patching.skipping import runs_unknown_code
+
+_TIMED = Declined("")  # Its resnets say why.
 
 
 def _divided(x: Tensor) -> Tensor:
@@ -75,6 +80,74 @@ def resnet_block(
     return None
 
 
+def shuffled_with_shortcut(module: Any, x: Map, **options: bool) -> Declined | None:
+    """An upsampler. Without its shortcut, stock gives a slice, whose layout no map can have."""
+    block = tuple(module.stride)
+    tiles, skipped = math.prod(block) // module.upscale_factor, block[0] - 1
+    is_usual = module.residual and len(x.shape) == 5 and x.shape[1] % math.prod(block) == 0
+    if not (is_usual and tiles > 1) or any(map(runs_unknown_code, module.conv.modules())):
+        return Declined("")
+    skip = x.branch()
+    through(module.conv, x, **options)
+    if x.shape != (skip.shape[0], skip.shape[1] * tiles, *skip.shape[2:]):
+        shortcut = shuffles.as_stock(skip.tensor(), block, skipped, tiles=tiles)
+        x.reset(shuffles.as_stock(x.tensor(), block, skipped) + shortcut)
+        return None
+    terms = (
+        layouts.viewed(shuffles.as_stock, x.layout, block, skipped),
+        layouts.viewed(shuffles.as_stock, skip.layout, block, skipped, 1, tiles),
+    )
+    blocks = (
+        shuffles.blocks_of(x.settle(), block, tiles=tiles),
+        shuffles.blocks_of(skip.settle(), block),
+    )
+    x.reset(shuffles.spread(block, skipped, *blocks), layouts.after(torch.add, x.device, *terms))
+    return None
+
+
+@layer(stock, "LTX2VideoUpsampler3d", reviewed="3cab270b")
+def upsampler(module: Any, x: Map, causal: bool = True) -> Declined | None:
+    return shuffled_with_shortcut(module, x, causal=causal)
+
+
+def _stack(
+    block: Any, x: Map, temb: Tensor | None = None, generator: Any = None, causal: bool = True
+) -> Declined | None:
+    """A mid block, or an up block with its first resnet and its upsamplers."""
+    if block.time_embedder is not None:
+        return _TIMED
+    if (first := getattr(block, "conv_in", None)) is not None:
+        through(first, x, temb, generator, causal=causal)
+    for own in getattr(block, "upsamplers", None) or ():
+        through(own, x, causal=causal)
+    for resnet in block.resnets:
+        through(resnet, x, temb, generator, causal=causal)
+    return None
+
+
+mid_block = layer(stock, "LTX2VideoMidBlock3d", reviewed="6c7cc6bf")(_stack)
+up_block = layer(stock, "LTX2VideoUpBlock3d", reviewed="17c52316")(_stack)
+
+
+@layer(stock, "LTX2VideoDecoder3d", reviewed="013f2b18")
+def decoder(
+    module: Any, x: Map, temb: Tensor | None = None, causal: bool | None = None
+) -> Declined | None:
+    if module.time_embedder is not None or module.timestep_scale_multiplier is not None:
+        return _TIMED
+    causal = causal or module.is_causal
+    through(module.conv_in, x, causal=causal)
+    for block in (module.mid_block, *module.up_blocks):
+        through(block, x, temb, causal=causal)
+    through_each(x, module.norm_out, module.conv_act)
+    through(module.conv_out, x, causal=causal)
+    y, patch = x.tensor(), (module.patch_size_t, module.patch_size, module.patch_size)
+    y = y.reshape(len(y), -1, *patch, *y.shape[2:]).permute(0, 1, 5, 2, 6, 4, 7, 3)
+    x.reset(y.flatten(6, 7).flatten(4, 5).flatten(2, 3))
+    return None
+
+
 FAMILY = Family(
-    [resnet_block, causal_convolution, norm], blends(stock, "AutoencoderKLLTX2Video", 5)
+    [decoder, resnet_block, causal_convolution, norm],
+    [mid_block, up_block, upsampler, *blends(stock, "AutoencoderKLLTX2Video", 5)],
 )

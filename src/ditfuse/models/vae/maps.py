@@ -136,11 +136,22 @@ class Map:
         other._start(self._sum)
         return other
 
+    def is_like(self, other: "Map") -> bool:
+        alike = (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
+        return alike and self.suits_kernels and other.suits_kernels
+
+    def multiply(self, other: "Map") -> None:
+        """`self * other`."""
+        if not self.is_like(other):
+            self.reset(self.tensor() * other.tensor())
+            return
+        self._start(_Sum(self.settle() * other.settle(), owned=True))
+        self.layout = layouts.after(torch.mul, self.device, self.layout, other.layout)
+
     def add(self, other: "Map", *, commuted: bool = False) -> None:
         """`self + other`, or `other + self`, whose layout may differ. It uses `other` up."""
         first, second = (other, self) if commuted else (self, other)
-        alike = (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
-        if not (alike and self.suits_kernels and other.suits_kernels):
+        if not self.is_like(other):
             self.reset(first.tensor() + second.tensor())
             return
         for part in (self, other):

@@ -5,6 +5,7 @@ Its stream stays channels-last from the first convolution to the last, except ar
 
 import functools
 import inspect
+import math
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ditfuse.models.vae import causal
+from ditfuse.models.vae import causal, layouts, shuffles
 from ditfuse.models.vae.blending import blends
 from ditfuse.models.vae.blocks import position_norm
 from ditfuse.models.vae.causal import SILENCE, Cache, LastChunk, cached
@@ -24,6 +25,7 @@ from ditfuse.patching.arguments import Maps
 from ditfuse.patching.family import Family
 from ditfuse.patching.forwards import stock_of
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.skipping import Reviewed, may_skip, runs_unknown_code
 
 Counter = Any
 """A list whose one item is the place of the next convolution in the cache."""
@@ -110,10 +112,17 @@ def resample(module: Any, x: Map, feat_cache: Cache = None, feat_idx: Counter = 
         feat_idx[0] += 1
 
 
+def _clone_for(block: Any, x: Map) -> Map:
+    """Only a hook could write to x, or tell a copy from it."""
+    return Map(x.copied()) if any(map(runs_unknown_code, block.modules())) else x.branch()
+
+
 class Architecture:
     """The blocks that call other blocks. The copies differ in how they pass the cache on."""
 
-    def __init__(self, stock: ModuleType, by_keyword: bool, unpatchify: str) -> None:
+    def __init__(self, stock: ModuleType, prefix: str, by_keyword: bool, unpatchify: str) -> None:
+        name = "DupUp3D" if hasattr(stock, "DupUp3D") else f"{prefix}DupUp3D"
+        self._shortcut = Reviewed(stock, name, reviewed="f78d2a4e").stock_class
         self._stock, self._by_keyword, self._unpatchify = stock, by_keyword, unpatchify
 
     def _call(self, module: Any, x: Map, cache: Cache, counter: Counter, **more: Any) -> None:
@@ -157,11 +166,29 @@ class Architecture:
         feat_idx: Counter = None,
         first_chunk: bool = False,
     ) -> None:
-        skip = None if block.avg_shortcut is None else x.copied()
+        skip = None if block.avg_shortcut is None else _clone_for(block, x)
         upsamplers = [] if block.upsampler is None else [block.upsampler]
         self._each([*block.resnets, *upsamplers], x, feat_cache, feat_idx)
         if skip is not None:
-            x.add(Map(block.avg_shortcut(skip, first_chunk=first_chunk)))
+            x.add(self._duplicated(block.avg_shortcut, skip, x, first_chunk))
+
+    def _duplicated(self, module: Any, skip: Map, like: Map, first_chunk: bool) -> Map:
+        """The shortcut's result, which is only fit to be added to a map `like` it."""
+        if skip.suits_kernels and len(skip.shape) == 5 and may_skip(module, self._shortcut):
+            block, repeats = (module.factor_t, module.factor_s, module.factor_s), module.repeats
+            skipped = module.factor_t - 1 if first_chunk else 0
+            fits = skip.shape[1] * repeats == module.out_channels * math.prod(block)
+            if fits and shuffles.can_repeat(block, repeats):
+                y = shuffles.spread(
+                    block, skipped, shuffles.blocks_of(skip.settle(), block, repeats)
+                )
+                planar = Layout(skip.shape, axes.dense_strides(skip.shape, axes.planar(5)))
+                duplicated = Map(
+                    y, layouts.viewed(shuffles.as_stock, planar, block, skipped, repeats)
+                )
+                if duplicated.is_like(like):
+                    return duplicated
+        return Map(module(skip.copied(), first_chunk=first_chunk))
 
     def residual_down_block(
         self, block: Any, x: Map, feat_cache: Cache = None, feat_idx: Counter = None
@@ -240,7 +267,7 @@ def _given_a_counter(restated: Restatement) -> Restatement:
         feat_idx: Counter = None,
         *args: Any,
         **kw: Any,
-    ) -> Declined | None:
+    ) -> Any:
         if feat_cache is not None and feat_idx is None:
             return Declined("it was given a cache without a counter")
         return restated(module, x, feat_cache, feat_idx, *args, **kw)
@@ -253,7 +280,7 @@ def family(stock: ModuleType, prefix: str, *, unpatchify: str = "") -> Family:
     by_keyword = (
         "first_chunk" in inspect.signature(getattr(stock, f"{prefix}Decoder3d").forward).parameters
     )
-    own, conv = Architecture(stock, by_keyword, unpatchify), f"{prefix}CausalConv3d"
+    own, conv = Architecture(stock, prefix, by_keyword, unpatchify), f"{prefix}CausalConv3d"
     causal.CAUSAL_CLASSES.add(getattr(stock, conv))
 
     def with_cache(name: str, restated: Restatement, reviewed: str) -> list[Recipe]:

@@ -18,7 +18,10 @@ class ChannelCall(ChannelFields):
         plan = plan_channels(self, outs)
         if isinstance(plan, str) or not self.norm:
             return plan
-        return plan._replace(in_parts=_around_the_norm if plan.doubts else _sum_first)
+        if self.norm != "group" and self.statistic is None:
+            return plan._replace(in_parts=_around_the_reduction)
+        is_doubted = plan.doubts or self.statistic is not None
+        return plan._replace(in_parts=_around_the_norm if is_doubted else _sum_first)
 
 
 def _summed(call: ChannelCall, outs: Outs) -> tuple[list[Tensor], ChannelCall]:
@@ -41,11 +44,20 @@ def _sum_first(call: ChannelCall, outs: Outs) -> list[Tensor]:
     return first + CHANNEL(rest, outs[-1:])
 
 
+def _around_the_reduction(call: ChannelCall, outs: Outs) -> list[Tensor]:
+    """PyTorch reduces a copy of the sum that is laid out as stock's, and a kernel does the rest."""
+    copying = ChannelCall(*call[:4], out_axes=call.read_axes, dtype=call.reduced_dtype)
+    statistic = call.reduced(CHANNEL(copying, (None,))[0])
+    operator = CHANNEL_WITH_SUM if call.keeps_sum else CHANNEL
+    return operator(call._replace(statistic=statistic), outs)
+
+
 def _around_the_norm(call: ChannelCall, outs: Outs) -> list[Tensor]:
     """PyTorch normalises, and kernels do the rest."""
     first, rest = _summed(call, outs)
     dtype = rest.dtype or rest.x.dtype
-    rest = rest._replace(x=rest.normalise(rest.x), weight=None, shift=None, norm="", dtype=dtype)
+    done = {"weight": None, "shift": None, "statistic": None, "norm": ""}
+    rest = rest._replace(x=rest.normalise(rest.x), dtype=dtype, **done)  # type: ignore[arg-type]
     return first + CHANNEL(rest, outs[-1:])
 
 

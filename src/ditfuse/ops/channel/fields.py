@@ -48,10 +48,11 @@ class ChannelFields(NamedTuple):
     time_mode: str = "constant"
     out_axes: Axes = ()  # The result's layout, if it is not that which `F.group_norm` would give.
     dtype: torch.dtype | None = None  # The result's and the history's, if it is not that of x.
+    statistic: Tensor | None = None  # What `reduced` has given for the sum.
 
     def labels(self) -> Sequence[str]:
         own = "bias" if self.bias is None else "shift"
-        return "x", "x's bias", "residual", "residual's bias", "weight", own, "history"
+        return "x", "x's bias", "residual", "residual's bias", "weight", own, "history", "statistic"
 
     @property
     def pads(self) -> Axes:
@@ -102,7 +103,7 @@ class ChannelFields(NamedTuple):
             )
         if not self.eps >= 0:
             raise ValueError(f"eps is {self.eps!r}; expected a number that is 0 or more")
-        for label, field in zip(self.labels(), self._fields):
+        for label, field in zip(self.labels(), (*self._fields[:7], "statistic")):
             if (tensor := getattr(self, field)) is not None:
                 self._check_operand(label, field, tensor)
 
@@ -125,6 +126,8 @@ class ChannelFields(NamedTuple):
         elif field == "history":
             due = [*x.shape[:2], min(tensor.shape[2], self.pads[4]), *x.shape[3:]]
             dtype = self.dtype or dtype
+        elif field == "statistic":
+            due, dtype = [x.shape[0], 1, *x.shape[2:]], self.reduced_dtype
         if list(tensor.shape) != due:
             raise ValueError(f"{label} has shape {list(tensor.shape)}; expected {due}")
         if tensor.dtype != dtype and (field, self.norm, tensor.dtype) != _WIDE_WEIGHT:
@@ -147,19 +150,34 @@ class ChannelFields(NamedTuple):
         y = self._padded(y)
         return [total, y.clone() if y is total else y] if self.keeps_sum else [y]
 
+    @property
+    def reduced_dtype(self) -> torch.dtype:
+        """That in which PyTorch reduces a position's channels."""
+        least = self.x.dtype if self.norm == "rms" else torch.float32
+        return torch.promote_types(self.x.dtype, least)
+
+    def reduced(self, x: Tensor) -> Tensor:
+        """For each position, the length of its channels or the mean of their squares."""
+        if self.norm == "unit":
+            return torch.linalg.vector_norm(checks.at_least_float32(x), dim=1, keepdim=True)
+        return torch.mean(x**2, dim=1, keepdim=True) if self.norm == "rms" else mean_square(x)
+
+    def _by_position(self, x: Tensor) -> Tensor:
+        statistic = self.reduced(x) if self.statistic is None else self.statistic
+        if self.norm == "rms":
+            return x / torch.sqrt(statistic + self.eps)
+        if self.norm == "rsqrt":
+            y = (x * torch.rsqrt(statistic + self.eps)).to(x.dtype)
+            y = y if self.weight is None else y * _along_channels(self.weight, x)
+            return _biased(y, self.shift)
+        y = (x / statistic.clamp_min(self.eps)).to(x.dtype)
+        return y * self.factor * _along_channels(self.weight, x) + _along_channels(self.shift, x)
+
     def normalise(self, x: Tensor) -> Tensor:
         if self.norm_axes or self.norm != "group" or self.per_frame:
             x = axes.arranged(x, self.read_axes)
-        if self.norm == "rms":
-            return x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + self.eps)
-        if self.norm == "rsqrt":
-            y = (x * torch.rsqrt(mean_square(x) + self.eps)).to(x.dtype)
-            y = y if self.weight is None else y * _along_channels(self.weight, x)
-            return _biased(y, self.shift)
-        if self.norm == "unit":
-            y = F.normalize(checks.at_least_float32(x), dim=1, eps=self.eps).to(x.dtype)
-            y = y * self.factor * _along_channels(self.weight, x)
-            return y + _along_channels(self.shift, x)
+        if self.norm != "group":
+            return self._by_position(x)
         if not self.per_frame:
             return F.group_norm(x, self.groups, self.weight, self.shift, self.eps)
         frames = x.transpose(1, 2).flatten(0, 1).flatten(2)

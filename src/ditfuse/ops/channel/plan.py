@@ -27,6 +27,8 @@ def plan_channels(call: ChannelFields, outs: Sequence[Tensor]) -> Plan | str:
         return _plan_group_norm(call, outs)
     if not call.norm:
         return Plan(_launch(call, outs, None), elementwise=True, resizings=_resizings)
+    if call.statistic is not None:
+        return Plan(_launch(call, outs, ChannelNorm(call.norm)), resizings=_resizings)
     stage, doubt = plan_position_norm(call.norm, x.shape, call.read_axes, x.dtype)
     return Plan(_launch(call, outs, stage) if stage else None, (doubt,), resizings=_resizings)
 
@@ -78,7 +80,9 @@ def _launch(
     _, channels, frames, height, width = geometry.five(x.shape, 1)
     sum_out = outs[0] if call.keeps_sum else None
     maps = [t for t in (x, call.residual, call.history, sum_out, out) if t is not None]
-    flat = not (any(call.pads[:4]) or call.doubles_space) and all(map(geometry.has_even_rows, maps))
+    flat = not (any(call.pads[:4]) or call.doubles_space) and all(
+        geometry.has_even_rows(t) for t in (*maps, call.statistic) if t is not None
+    )
 
     def as_map(tensor: Tensor | None) -> Operand | None:
         return None if tensor is None else geometry.map_operand(tensor, flat)
@@ -90,7 +94,7 @@ def _launch(
         *(as_map(x), as_parameter(call.bias)),
         *(as_map(call.residual), as_parameter(call.residual_bias)),
         *(coefficients or as_parameter(parameter) for parameter in (call.weight, call.shift)),
-        *map(as_map, (call.history, sum_out, out)),
+        *map(as_map, (call.history, call.statistic, sum_out, out)),
     ]
     tile = geometry.map_tile(channels, maps, computes=bool(norm or call.activation))
     if norm and norm.sums > 2 * tile.channels:  # The partial sums must fit the registers too.
@@ -142,5 +146,7 @@ def _resizings(call: ChannelFields, elements: int) -> Iterator[list[Shape | None
             None if t is None else t.shape if t.dim() == 1 else shape for t in tensors_of(call)
         ]
         if call.history is not None:
-            shapes[-1] = [*shape[:2], call.history.shape[2], *shape[3:]]
+            shapes[-2] = [*shape[:2], call.history.shape[2], *shape[3:]]
+        if call.statistic is not None:
+            shapes[-1] = [shape[0], 1, *shape[2:]]
         yield shapes

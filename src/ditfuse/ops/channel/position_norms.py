@@ -69,10 +69,10 @@ def plan_position_norm(
     itemsize, positions = dtype.itemsize if kind == "rms" else 4, _PROBE_POSITIONS
     tree = channel_tree(shape, layout, itemsize)
     if isinstance(tree, str):
-        return None, f"{tree}, so it does the norm"
+        return None, f"{tree}, so it does the sum"
     stage = ChannelNorm(kind, tree, tree.lanes * max(tree.vector, 4))
     if stage.sums > _MOST_SUMS:
-        return None, "a map of so few positions is left to PyTorch's norm"
+        return None, "a map of so few positions is left to PyTorch's sum"
     samples: list[tuple[Axes, Axes]] = [
         ((1, shape[1], positions + n), (0, 1, 2)) for n in (0, 2, 1)
     ]
