@@ -8,7 +8,7 @@ merges them, and gives each channel the two coefficients of its result. CHAINS d
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.stages.addressing import divide_index
+from ditfuse.kernels.stages.addressing import divide_index, prefetch
 from ditfuse.kernels.stages.arithmetic import (
     SMALL,
     add,
@@ -44,6 +44,15 @@ def _pointers(
 
 
 @triton.jit
+def _ask_for(first: tl.tensor, index: tl.tensor, STEPS: tl.constexpr, CHAINS: tl.constexpr) -> None:
+    """Prefetches a round. The chains that share 32 bytes each ask for other steps."""
+    BITS: tl.constexpr = CHAINS.vector * first.dtype.element_ty.primitive_bitwidth
+    for step in tl.static_range(0, STEPS, 256 // BITS):
+        own = step + index % (256 // BITS)
+        prefetch(first + _offset(index + own * CHAINS.threads, CHAINS))
+
+
+@triton.jit
 def _in_order(values: tl.tensor) -> tl.tuple:
     """Each chain's first element, then its second, and so on."""
     by_chain = tl.permute(values.to(tl.float32), 1, 0, 2)
@@ -57,6 +66,7 @@ def _whole_rounds(
     """Mean and squares after `rounds` of STEPS steps, and whether all quotients were exact.
 
     There are too few chains to hide the memory's latency, so each round loads the next one's data.
+    The assembler moves those loads to the round's end, so the cache must have it by then.
     """
     ROUND: tl.constexpr = STEPS * CHAINS.threads
     mean = tl.full((lane.shape[0], 1), 0.0, tl.float32)
@@ -67,6 +77,7 @@ def _whole_rounds(
         values = _in_order(coming)
         following = lane + tl.minimum(done + 1, rounds - 1) * ROUND
         coming = tl.load(_pointers(first, following, STEPS, CHAINS))
+        _ask_for(first, lane + tl.minimum(done + 2, rounds - 1) * ROUND, STEPS, CHAINS)
         for element in tl.static_range(len(values)):
             count += 1.0
             gap = values[element] - mean

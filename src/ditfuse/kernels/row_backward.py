@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ditfuse.kernels.row import applied, choice_of, parameter_of
-from ditfuse.kernels.stages.addressing import load, locate, store
+from ditfuse.kernels.stages.addressing import load, locate, prefetch_row, store
 from ditfuse.kernels.stages.arithmetic import add, multiply
 from ditfuse.kernels.stages.normalise import finish, norm_gradients, statistics
 
@@ -38,6 +38,10 @@ def row_backward_kernel(
     VECTOR: tl.constexpr,
 ) -> None:
     tile = locate(extent, ROWS, COLUMNS, VECTOR)
+    if NORM is not None and ROWS == 1:
+        prefetch_row(dy, tile, NORM.width)
+        if earlier is not None:
+            prefetch_row(earlier, tile, NORM.width)
     gradient = load(dy, tile)
     if WIDE:
         gradient = gradient.to(tl.float32)

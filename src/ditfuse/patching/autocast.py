@@ -13,6 +13,7 @@ from torch._C import _is_any_autocast_enabled
 from ditfuse.patching.skipping import constant_to_dynamo
 from ditfuse.runtime.experiment import apart
 
+_einsum = torch._VF.einsum  # type: ignore[attr-defined]
 _DEVICES = ("cuda", "cpu")
 _RESTATED = {
     "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
@@ -76,4 +77,4 @@ def cast_weight(weight: Tensor) -> Tensor:
     Autocast keeps that copy for later uses, whose gradients add up in it. `einsum` hands it out.
     """
     dtype = product_dtype(weight)
-    return weight if dtype in (None, weight.dtype) else torch.einsum("...", weight)
+    return weight if dtype in (None, weight.dtype) else _einsum("...", (weight,))

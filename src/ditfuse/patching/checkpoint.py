@@ -19,7 +19,6 @@ from torch.utils import checkpoint as pytorchs
 from ditfuse.patching.fingerprint import fingerprint_of
 from ditfuse.patching.forwards import MARK, Method
 from ditfuse.patching.recomputation import saves_through_hooks
-from ditfuse.patching.record import direct
 from ditfuse.patching.skipping import class_of, is_altered
 from ditfuse.runtime.experiment import generators, is_capturing
 from ditfuse.runtime.step import current_step, resumed
@@ -72,15 +71,16 @@ class _Frame:
             )
         remade, count = list[Tensor](), len(self._kinds)
 
-        def keep(x: Tensor) -> None:
-            remade.append(x.detach() if x.requires_grad else x)
+        def keep(x: Tensor) -> Tensor:
+            remade.append(x := x.detach() if x.requires_grad else x)
             if len(remade) == count:
                 raise _Enough
+            return x
 
         present = {own: own.get_state() for own in self._random}
         try:
             _set_states(self._random)
-            hooks = saved_tensors_hooks(keep, _nothing_is_saved)
+            hooks = saved_tensors_hooks(keep, lambda x: x)
             with contextlib.suppress(_Enough), torch.enable_grad(), self._autocast(), hooks:
                 resumed(self._step, self._block, *self._args)
         finally:
@@ -91,10 +91,6 @@ class _Frame:
                 "recomputed than in its forward pass"
             )
         return remade
-
-
-def _nothing_is_saved(packed: None) -> Tensor:
-    raise pytorchs.CheckpointError("a block takes gradients while it is being recomputed")
 
 
 def _set_states(states: dict[torch.Generator, Tensor]) -> None:
@@ -112,7 +108,6 @@ def _is_usual(block: nn.Module, args: tuple[Any, ...]) -> bool:
         not (is_watched or pytorchs.checkpoint is not _PYTORCHS)
         and type(block) is class_of(block)
         and not (block._compiled_call_impl or is_altered(block))
-        and direct(block) is not block
         and isinstance(next(iter(args), None), Tensor)
         and not is_capturing(args[0].device)
     )

@@ -143,6 +143,20 @@ def _keeping_hooks(cls: type, stock: Method, name: str) -> Method:
     return enable
 
 
+def _quickly_if_none(owner: Any, stock: Method, name: str) -> Method:
+    """Each question for a pipeline's device has diffusers fail a `hasattr` on every module."""
+
+    def find(module: nn.Module) -> Any:
+        is_ours = not torch.compiler.is_compiling() and module in SERVED
+        if is_ours and not any(
+            has_diffusers_hook(own, "group_offloading") for own in modules_of(module)
+        ):
+            return None
+        return stock(module)
+
+    return find
+
+
 _OF_HOOKS: dict[str, Wrap] = {"pre_forward": _before_a_call, "detach_hook": _on_removal}
 _OF_LOADERS: dict[str, Wrap] = {"_func_optionally_disable_offloading": _renewing}
 _METHODS: dict[str, dict[str, Wrap]] = {
@@ -151,6 +165,7 @@ _METHODS: dict[str, dict[str, Wrap]] = {
     "diffusers.pipelines.pipeline_utils:DiffusionPipeline": {
         "enable_model_cpu_offload": _keeping_hooks
     },
+    "diffusers.hooks.group_offloading": {"_get_top_level_group_offload_hook": _quickly_if_none},
     "diffusers.loaders.lora_base": _OF_LOADERS,
     "diffusers.loaders.peft": _OF_LOADERS,
 }

@@ -1,6 +1,7 @@
 """`Patch`, which the patched modules of one model share: its options, and its counts."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -15,6 +16,7 @@ from ditfuse.patching.outline import Outline
 from ditfuse.patching.recipe import Recipe
 from ditfuse.patching.record import RECORD
 from ditfuse.patching.skipping import REVIEWED, class_of, has_torch_hooks
+from ditfuse.runtime.guards import dict_version
 from ditfuse.runtime.tally import Tally
 
 _live: "weakref.WeakSet[Patch]" = weakref.WeakSet()
@@ -37,6 +39,8 @@ class Patch:
         """That of the model when its modules were last marked, unless one has changed."""
         self._layers = 0
         """How many recipes for layers there were then. More come as libraries are imported."""
+        self._intercepted: tuple[list[tuple[Any, str]], object] = [], None
+        """The places of the methods that it needs, and `_interception` when it saw to them."""
         self._hooks_made = -1
         """How many hooks the process had made when the model was last found to have none."""
 
@@ -66,12 +70,18 @@ class Patch:
 
     def refresh(self, model: nn.Module) -> None:
         """Brings the patch up to date with its model. It runs before each step, so it is quick."""
-        layers = len(search.layer_recipes())
-        if not (self.outline and self.outline.fits(model) and layers == self._layers):
+        # Other code may have assigned to a class's forward since, or imported a library.
+        is_as_left = self._interception(self._intercepted[0]) == self._intercepted[1]
+        is_same = self.outline is not None and self.outline.fits(model)
+        if not (is_same and (is_as_left or len(search.layer_recipes()) == self._layers)):
             self.adopt(model)
-            self.outline, self._layers, self._hooks_made = Outline(model), layers, -1
-        else:
-            self._intercept()  # Other code may have assigned to a class's forward since.
+            self.outline, self._layers, self._hooks_made = (
+                Outline(model),
+                len(search.layer_recipes()),
+                -1,
+            )
+        elif not is_as_left:
+            self._intercept()
         transposes = any(family.dense_streams is class_of(model) for family in self.families)
         if transposes and self._hooks_made != RemovableHandle.next_id:
             self.dense_streams = not any(map(has_torch_hooks, model.modules()))
@@ -143,10 +153,17 @@ class Patch:
     def _intercept(self) -> None:
         _live.add(self)
         _watch_assignments()
-        for recipe in self._recipes():
+        recipes, methods = self._recipes(), self._methods()
+        for recipe in recipes:
             recipe.intercept()
-        for method in self._methods():
+        for method in methods:
             forwards.intercept(*method)
+        places = [(own.owner, own.method) for own in recipes if own.stock_class is not None]
+        places += [(cls, name) for cls, name, _ in methods]
+        self._intercepted = places, self._interception(places)
+
+    def _interception(self, places: list[tuple[Any, str]]) -> object:
+        return dict_version(sys.modules), [getattr(*place, None) for place in places]
 
 
 def unmark(model: nn.Module) -> None:

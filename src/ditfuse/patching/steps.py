@@ -74,10 +74,11 @@ def run(
 ) -> Any:
     """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
     outer, devices, gradients = current_step(), devices_of(args, kwargs), None
+    trains = patch.trains
     reason = DISABLED if choice.is_disabled() else device_obstacle(*devices) or mode_obstacle()
     if torch.is_grad_enabled() and not reason:
         gradients = gradient_obstacle(module, args, kwargs)
-        reason = None if patch.trains else gradients
+        reason = None if trains else gradients
     model = module if whole else patch.model()
     graphs = _graphs_of(model) if model is not None and outer.fusing is None else None
     if graphs and gradients and not reason:
@@ -95,7 +96,7 @@ def run(
         "totals": totals,
         "fusing": not reason,
         "frozen": torch.is_grad_enabled() and not (gradients or reason),
-        "trains": patch.trains,
+        "trains": trains,
         "hooked": WeakSet[object]() if gradients else None,
         "replayable": outer.replayable,
     }
@@ -120,7 +121,7 @@ def run(
             if graphs is None or (patch.decodes and not getattr(model, "use_tiling", False)):
                 result = step(args, kwargs)
             elif whole and not patch.decodes:
-                result = graphs.run_step(module, step, devices, patch.trains, args, kwargs)
+                result = graphs.run_step(module, step, devices, trains, args, kwargs)
             else:
                 result = graphs.run_in_blocks(model, step, args, kwargs)
     finally:

@@ -7,6 +7,9 @@ Strides are 64-bit, so an offset never overflows.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from ditfuse.kernels.stages.arithmetic import COMPILED
 
 
 @triton.jit
@@ -67,3 +70,25 @@ def load(operand: tl.tuple, tile: tl.tuple) -> tl.tensor:
 @triton.jit
 def store(operand: tl.tuple, tile: tl.tuple, values: tl.tensor) -> None:
     tl.store(address(operand, tile), values.to(operand[0].dtype.element_ty), mask=tile[2])
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Has the cache fetch the 32 bytes around each, and waits for nothing."""
+    if COMPILED and cuda_capability_geq(8):
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
+            "=r,l",
+            [pointers.to(tl.int64)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def prefetch_row(operand: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
+    """For a tile of one row. The compiler puts its loads off until the row is used."""
+    STEP: tl.constexpr = 256 // operand[0].dtype.element_ty.primitive_bitwidth
+    column = tl.minimum(tl.arange(0, tile[1].shape[1] // STEP) * STEP, WIDTH - 1)
+    prefetch(address(operand, (tile[0], column[None, :])))

@@ -11,7 +11,7 @@ from triton.language.target_info import cuda_capability_geq
 
 SMALL = tl.constexpr(2 * (67 << 23))  # Just above the `magnitude` of 2⁻⁶⁰.
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 # On Blackwell, the assembler of Triton 3.6 fuses a packed fp32 product into a packed sum, although
 # fusion is off. A sum that is written in assembly stays unpacked, and is left alone.
@@ -54,7 +54,7 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
     Left alone, the compiler would convert those one at a time, on a far slower unit.
     """
-    if _COMPILED and DTYPE == tl.bfloat16 and cuda_capability_geq(8):
+    if COMPILED and DTYPE == tl.bfloat16 and cuda_capability_geq(8):
         return tl.inline_asm_elementwise(
             "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, is_pure=True, pack=2
         )
@@ -65,7 +65,7 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """fp32 to e4m3, saturated. On sm_89 Triton would go through fp16, and so round twice."""
-    if _COMPILED and cuda_capability_geq(8, 9):
+    if COMPILED and cuda_capability_geq(8, 9):
         return tl.inline_asm_elementwise(
             "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; "
             "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }",

@@ -153,9 +153,11 @@ def norm_gradients(
         else:
             each = scale[:, None]
         total = _beside(fused_total(_as_rows(g * z, NORM), each, NORM.width), x)
+        if NORM.kind == "layer":  # Both sums come first, so that g need not stay in registers.
+            plain = _beside(fused_total(_as_rows(g, NORM), 1.0, NORM.width), x)
         dx = fma(factor * NORM.width, dy, z * r * (total * -1.0))
         if NORM.kind == "layer":
-            dx -= _beside(fused_total(_as_rows(g, NORM), 1.0, NORM.width), x)
+            dx -= plain
         dx *= r * (1.0 / NORM.width)
         again = dx
     return dx, again, for_weight

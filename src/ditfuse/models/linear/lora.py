@@ -1,5 +1,7 @@
 """peft's LoRA linear. The base layer and the down-projections stay PyTorch's."""
 
+from collections.abc import Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -15,12 +17,14 @@ from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, p
 from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
-from ditfuse.patching.record import is_direct
-from ditfuse.patching.replay.adapters import scalings_in_memory
+from ditfuse.patching.record import has_only, is_direct
+from ditfuse.patching.replay.adapters import NUMBERS, scalings_in_memory
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.launch import VECTOR_BYTES
 from ditfuse.runtime.step import current_step, may_need_gradients
+
+_PLAIN = frozenset({stock.Linear, nn.Linear, nn.Identity, nn.ModuleDict, nn.ParameterDict})
 
 Product = tuple[Tensor, Tensor, int, Any]
 """An adapter's down-projected input, its up-projection's weight, its rank and its scaling."""
@@ -74,18 +78,45 @@ def _is_cast_back(x: Tensor, dropout: nn.Module, down: nn.Module) -> bool:
     )
 
 
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*parts], -1) if len(parts) > 1 else parts[0]
+
+
 def _with_products(y: Tensor, waiting: list[Product], ours: bool) -> Tensor:
     """It empties `waiting`, and overwrites y if that is `ours`."""
     if not waiting:
         return y
     downs, ups, ranks, scalings = zip(*waiting)
     waiting.clear()
-    down, up = (torch.cat(downs, -1), torch.cat(ups, -1)) if len(ups) > 1 else (downs[0], ups[0])
+    down, up = _side_by_side(downs), _side_by_side(ups)
     factors = None
     if isinstance(scalings[0], Tensor):
         factors = torch.stack(scalings) if len(scalings) > 1 else scalings[0][None]
         scalings = (1.0,) * len(ranks)
     return LOW_RANK((y, down, up, ranks, scalings, factors, False), (y if ours else None,))[0]
+
+
+def _in_one_pass(layer: Any, adapters: list[str], x: Tensor) -> Tensor | None:
+    """The usual case without gradients or autocast, in little of the host's time. Or else None."""
+    downs, ups, dtype = layer.lora_A._modules, layer.lora_B._modules, x.dtype
+    weights, ranks, scalings = [], [], [layer.scaling[name] for name in adapters]
+    for name in adapters:
+        down, up = downs[name]._parameters.get("weight"), ups[name]._parameters
+        weight = up.get("weight")
+        is_plain = type(weight) is type(down) is nn.Parameter and up.get("bias", up) is None
+        if not (is_plain and weight.dtype is down.dtype is dtype and weight.is_contiguous()):
+            return None
+        weights.append(weight)
+        ranks.append(weight.shape[1])
+    is_usual = x.is_contiguous() and x.numel() >= FEWEST_ROWS * x.shape[-1] > 0
+    if not (is_usual and NUMBERS.issuperset(map(type, scalings))):
+        return None
+    if sum(map(padded, ranks)) > MOST_RANKS or gcd(*map(Tensor.data_ptr, weights)) % VECTOR_BYTES:
+        return None
+    y, rows = layer.base_layer(x), x.flatten(0, -2)
+    down = _side_by_side([downs[name](rows) for name in adapters])
+    call = y, down.view(*y.shape[:-1], -1), _side_by_side(weights), (*ranks,), (*scalings,)
+    return LOW_RANK((*call, None, False), (y,))[0]
 
 
 def _added(y: Tensor, product: Tensor, scaling: Any, stands_for_a_number: bool) -> Tensor:
@@ -117,6 +148,10 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         making = making_of(x)
         if not making and is_direct(layer) and (y := adapted(layer, adapters[0], x)) is not None:
             return y
+    elif adapters and not (trains or current_step().replayable or autocast.product_dtype(x)):
+        is_plain = has_only(layer, _PLAIN) and type(x) is Tensor and x.dtype in KERNEL_DTYPES
+        if is_plain and (y := _in_one_pass(layer, adapters, x)) is not None:
+            return y
     y = base(x)
     dtype = y.dtype
     # No other code has seen the result of these, so it may be overwritten.
@@ -142,7 +177,7 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         if is_small and not in_memory:
             y = y + up(down) * scaling
             continue
-        is_number, rank = type(scaling) in (float, int), down.shape[-1]
+        is_number, rank = type(scaling) in NUMBERS, down.shape[-1]
         # A compiled hot-swap keeps its scalings in tensors.
         is_scalar = type(scaling) is Tensor and scaling.is_cuda and scaling.dim() == 0
         weight = _plain_factor(up, down, y) if is_number or is_scalar else None

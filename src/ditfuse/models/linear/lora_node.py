@@ -18,7 +18,9 @@ from ditfuse.ops.low_rank import (
     low_rank_gradients,
 )
 from ditfuse.patching import autocast
+from ditfuse.patching.recomputation import saves_through_hooks
 from ditfuse.patching.skipping import may_skip
+from ditfuse.runtime.step import current_step
 
 
 class _Adapted(torch.autograd.Function):
@@ -26,6 +28,8 @@ class _Adapted(torch.autograd.Function):
     def forward(ctx: Any, rest: Any, _: Tensor, __: Tensor, x: Tensor, *factors: Tensor) -> Tensor:
         """The unnamed inputs take the terms. x is their cast, and gets only later orders'."""
         (weight, bias, ctx.scaling), (down, up) = rest, factors
+        if down.dtype is not x.dtype:
+            down, up = down.to(x.dtype), up.to(x.dtype)
         low = F.linear(x, down)
         call = F.linear(x, weight, bias), low, up, (low.shape[-1],), (ctx.scaling,), None, False
         (y,) = LOW_RANK(call, (None,))
@@ -79,4 +83,6 @@ def adapted(layer: Any, name: str, x: Tensor) -> Tensor | None:
     ):
         return None
     cast = x if x.dtype is dtype else once_for_each_input(Tensor.to, x, dtype)
-    return _apply((weight, bias, scaling), x, x, cast, *map(autocast.cast_weight, (a, b)))
+    if not (current_step().has_ended and saves_through_hooks()):  # Else its graph is thrown away.
+        a, b = autocast.cast_weight(a), autocast.cast_weight(b)
+    return _apply((weight, bias, scaling), x, x, cast, a, b)

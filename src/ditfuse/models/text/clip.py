@@ -27,15 +27,23 @@ def _options(attn: Any, given: dict[str, Any]) -> dict[str, Any]:
     return {"scaling": attn.scale, "dropout": attn.dropout if attn.training else 0.0, **given}
 
 
-def _in_rows(layer: Any, tokens: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-    attn, x = layer.self_attn, tokens.flatten(0, 1)
-    projections = linears(layer.layer_norm1(x), attn.q_proj, attn.k_proj, attn.v_proj)
-    heads = rows.by_head(tokens.shape[0], projections[0].shape[1] // attn.head_dim, *projections)
+def _attended_rows(attn: Any, x: Tensor, batch: int, mask: Any, options: dict[str, Any]) -> Tensor:
+    projections = linears(x, attn.q_proj, attn.k_proj, attn.v_proj)
+    heads = rows.by_head(batch, projections[0].shape[1] // attn.head_dim, *projections)
     y, weights = by_interface(stock, attn)(real(attn), *heads, mask, **_options(attn, options))
-    y = attn.out_proj(y.reshape(x.shape[0], -1).contiguous())
     collect(attn, (), (None, weights))
-    x = rows.added(y, x)
-    return rows.added(layer.mlp(layer.layer_norm2(x)), x).view_as(tokens)
+    return attn.out_proj(y.reshape(x.shape[0], -1).contiguous())
+
+
+def _in_rows(layer: Any, tokens: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+    x, batch = tokens.flatten(0, 1), tokens.shape[0]
+    x = rows.added(_attended_rows(layer.self_attn, layer.layer_norm1(x), batch, mask, options), x)
+    y = layer.mlp.fc1(layer.layer_norm2(x))
+    if type(activation := layer.mlp.activation_fn).restated is activations.QuickGELUActivation:
+        y = y.mul(1.702).sigmoid_().mul_(y)  # These launches cost the host less than one of ours.
+    else:
+        y = activation(y)
+    return rows.added(layer.mlp.fc2(y), x).view_as(tokens)
 
 
 @Recipe(stock, "CLIPEncoderLayer", reviewed="34e3e9f3 aee9be19 f499e2c2")

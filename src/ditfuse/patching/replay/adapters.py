@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ditfuse.runtime.memo import noted
 
 SELECTING = ("_active_adapter", "_disable_adapters")
-NUMBERS = (int, float)
+NUMBERS = frozenset({int, float})
 
 _selection, _scaling = itemgetter(*SELECTING), itemgetter("scaling")
 _needs_gradient, _is_given = attrgetter("requires_grad"), functools.partial(is_not, None)

@@ -26,6 +26,8 @@ from ditfuse.runtime import guards
 Lookup = tuple[dict[str, Any], str]
 
 _NUMBERS = (bool, int, float, str)
+_UNKEPT = object()
+"""It stands in the place of a tensor or a module."""
 _PLAIN = (Tensor, nn.Parameter)
 _MODULE_PARTS = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _IDLE_IN_A_FORWARD = set(vars(nn.Module())) - _MODULE_PARTS
@@ -183,9 +185,12 @@ class Snapshot:
                 if type(item) not in _PLAIN:
                     self._wrappers.append(place)
                     items += vars(item).values()
-        self._ids, self._pick_tensors = [*map(id, items)], guards.picker([*places.values()])
-        # An id stands for its object only while that lives.
-        self._items = [None if isinstance(own, (Tensor, nn.Module)) else own for own in items]
+        self._pick_tensors, self._is_unkept = (
+            guards.picker([*places.values()]),
+            bytes(map(_is_state, items)),
+        )
+        self._items = [_UNKEPT if unkept else own for own, unkept in zip(items, self._is_unkept)]
+        self._ids = self._ids_of_the_unkept(items)
         tensors = self._pick_tensors(items)
         # No subclass may answer for its tensor, and the guards must not see the inference mode.
         with DisableTorchFunctionSubclass(), _InferenceMode(False):
@@ -208,6 +213,10 @@ class Snapshot:
             items += getattr(items[place], "__dict__", {}).values() if place < len(items) else ()
         return items
 
+    def _ids_of_the_unkept(self, items: list[Any]) -> list[int]:
+        """An id stands for its tensor or module while that lives."""
+        return [*map(id, itertools.compress(items, self._is_unkept))]
+
     def tensors(self, model: nn.Module) -> Iterable[Tensor]:
         return self._pick_tensors(self._contents(model))
 
@@ -220,8 +229,10 @@ class Snapshot:
         if not self._code.holds() or self._present_sizes(model) != self._sizes:
             return False
         items = self._contents(model)
-        ids = [*map(id, items)]
-        if ids != self._ids and not self._is_equivalent(items, ids):
+        differs = bytes(map(is_not, items, self._items))
+        if len(items) != len(self._items) or self._ids_of_the_unkept(items) != self._ids:
+            return False
+        if differs != self._is_unkept and not self._is_equivalent(items, differs):
             return False
         tensors = self._pick_tensors(items)
         with DisableTorchFunctionSubclass(), _InferenceMode(False):
@@ -241,13 +252,13 @@ class Snapshot:
         self._matchers = [guards.matcher(tensors), *self._matchers[:7]]
         return True
 
-    def _is_equivalent(self, items: list[Any], ids: list[int]) -> bool:
+    def _is_equivalent(self, items: list[Any], differs: bytes) -> bool:
         """A number or a list may be another object, and a LoRA's selection and scalings others."""
-        for place in [*itertools.compress(itertools.count(), map(ne, ids, self._ids))]:
+        for place in [*itertools.compress(itertools.count(), map(ne, differs, self._is_unkept))]:
             now, then = items[place], self._items[place]
             is_free = place in self._free and not isinstance(now, Tensor)
             if is_free or _is_same_number(now, then):
-                self._ids[place], self._items[place] = ids[place], now
+                self._items[place] = now
             elif not (type(now) is type(then) is list and [*map(id, now)] == [*map(id, then)]):
                 return False
-        return len(ids) == len(self._ids)
+        return True
