@@ -70,6 +70,7 @@ def calls():
             x, t(2, 16, 32), t(3072, 32), (32,), (1.0,), t(1).float(), True
         ),
         "fp8": QuantiseCall(x, False, 0.0, 1.0),
+        "SwiGLU to fp8": QuantiseCall(t(16, 9216), True, 0.0, 1.0, t(16, 9216), x[0]),
         "index": RowCall(x, x, x[0], x[1], picks=t(2, 16, dtype=torch.int64)),
         "fp32 gate": RowCall(x, x, p.float(), modulated=False),
         "fp32 modulation": RowCall(wide_x, wide_x, wide, wide, wide, **wan),
@@ -169,7 +170,7 @@ def calls():
 def launches(target):
     found = {"checksum": checksum.launch_for(2**20)}
     for label, call in calls().items():
-        if label == "fp8" and target in ("sm_80", "gfx942"):  # They have no such format.
+        if "fp8" in label and target in ("sm_80", "gfx942"):  # They have no such format.
             continue
         outs = [
             torch.empty_strided(r.shape, r.strides, dtype=r.dtype)

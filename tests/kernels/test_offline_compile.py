@@ -10,6 +10,7 @@ from tests.kernels import offline
 
 # They read a few bytes here and there, or keep each of a mean's lanes in one thread.
 NARROW_READERS = ("group norm'", "Q4_K", "mean's row backward", "gemma's norm")
+_TO_FP8 = ("fp8'", "SwiGLU to fp8")
 _LATER = [pytest.mark.each_triton, pytest.mark.slow]
 TARGETS = [pytest.param(name, marks=pytest.mark.long) for name in ("sm_80", "sm_89")]
 TARGETS += [pytest.param("sm_90", marks=pytest.mark.each_triton)]
@@ -31,5 +32,5 @@ def test_every_template_compiles_cleanly(target):
     for label, found in facts.items():
         assert found.pop("threads") <= 1024
         assert found.pop("vector_loads") or label in NARROW_READERS, label
-        assert found.pop("to_fp8", []) == ["rn.satfinite.e4m3x2.f32"] * (label == "fp8'"), label
+        assert found.pop("to_fp8", []) == ["rn.satfinite.e4m3x2.f32"] * (label in _TO_FP8), label
         assert found == {"spilled": 0, "fused": 0}, label

@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torchao.quantization import Float8Tensor, PerRow, PerTensor
 
-from ditfuse.ops.quantise import QUANTISE
+from ditfuse.ops.quantise import QUANTISE, QuantiseCall
 from tests.support.bits import assert_agree
 from tests.support.tensors import DTYPES, ROW_LAYOUTS, SEEDS, VALUES, laid_out, values
 
@@ -15,8 +16,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def quantised(x, per_row, least=None, most=None):
-    return QUANTISE((x, per_row, least or 0.0, most or math.inf), (None, None))
+def quantised(x, per_row, least=None, most=None, up=None, before=None):
+    return QUANTISE((x, per_row, least or 0.0, most or math.inf, up, before), (None, None))
 
 
 def by_torchao(x, per_row, least=None, most=None):
@@ -50,6 +51,21 @@ def test_any_shape(device, shape, per_row, scale, element, kind, layout, seed):
     torch.manual_seed(seed)
     x = laid_out(values(shape, element, device, kind) * scale, layout)
     assert_agree(lambda: quantised(x, per_row))
+
+
+@pytest.mark.parametrize(("leading", "width"), [(0, 1100), (48, 4200), (3072, 9216)])
+@pytest.mark.each_triton
+def test_swiglu_after_other_columns(device, dtype, leading, width):
+    whole = values((2, 2, leading + 2 * width), dtype, device, "outlier channels")
+    whole[0, 1] = 0
+    before, gate, up = whole.split([leading, width, width], -1)
+    call = QuantiseCall(gate, True, 0.0, math.inf)
+    assert_agree(
+        lambda: quantised(gate, True, up=up, before=before if leading else None),
+        lambda: call._replace(x=torch.cat([before, F.silu(gate) * up], -1)).reference(),
+    )
+    with pytest.raises(ValueError, match="up is"):
+        quantised(gate, True, up=up[:1])
 
 
 @pytest.mark.gpu

@@ -1,13 +1,14 @@
 """The quantising template: find the peak, scale, cast to fp8.
 
 A row is read twice, the second time from the cache. One scale for the whole tensor takes a launch
-before, which leaves a peak for each of its programs.
+before, which leaves a peak for each of its programs. A row that SwiGLU makes stays in registers.
 """
 
 import triton
 import triton.language as tl
 
-from ditfuse.kernels.stages.addressing import divide_index, row_offset, within
+from ditfuse.kernels.stages.activations import activate
+from ditfuse.kernels.stages.addressing import divide_index, prefetch_row, row_offset, within
 from ditfuse.kernels.stages.arithmetic import divide, quick_divide, to_fp8
 
 FP8_MAX = tl.constexpr(448.0)
@@ -25,13 +26,18 @@ def _rows(x: tl.tuple, extent: tl.tuple, block: tl.tensor, ROWS: tl.constexpr) -
 
 
 @triton.jit
+def _magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Among integers, a NaN is the largest of all."""
+    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
 def _peak_bits(rows: tl.tuple, width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Each row's largest magnitude as an integer, because there a NaN is the largest of all."""
     bits = tl.full((rows[0].shape[0], COLUMNS), 0, tl.int32)
     for start in tl.range(0, width, COLUMNS, loop_unroll_factor=3):
         column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(rows[2] + column, mask=rows[1] & (column < width), other=0.0)
-        bits = tl.maximum(bits, values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        bits = tl.maximum(bits, _magnitude_bits(values))
     return tl.max(bits, 1, keep_dims=True)
 
 
@@ -52,21 +58,71 @@ def peaks_kernel(
 
 
 @triton.jit
+def _made(
+    gate: tl.tuple,
+    up: tl.tuple,
+    before: "tl.tuple | None",
+    extent: tl.tuple,
+    WIDTHS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """`before` and then SwiGLU, as pieces of values, of their columns, and of which ones exist."""
+    rows, pieces = _rows(gate, extent, tl.program_id(0), ROWS), ()
+    ups = _rows(up, extent, tl.program_id(0), ROWS)[2]
+    if ROWS == 1:
+        prefetch_row(rows[2], WIDTHS[1])
+        prefetch_row(ups, WIDTHS[1])
+    for start in tl.static_range(0, WIDTHS[0], COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        present = rows[1] & (column < WIDTHS[0])
+        values = tl.load(_rows(before, extent, tl.program_id(0), ROWS)[2] + column, present, 0.0)
+        pieces += ((values, column, present),)
+    for start in tl.static_range(0, WIDTHS[1], COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        present = rows[1] & (column < WIDTHS[1])
+        x = tl.load(rows[2] + column, present, 0.0)
+        values = activate(x, "silu", None).to(x.dtype) * tl.load(ups + column, present, 0.0)
+        pieces += ((values, WIDTHS[0] + column, present),)
+    return pieces
+
+
+@triton.jit
+def _scaled(values: tl.tensor, scale: tl.tensor, quick: tl.tensor) -> tl.tensor:
+    y = values.to(tl.float32)
+    if quick:  # noqa: SIM108  Triton would compute both sides of an expression.
+        y = quick_divide(y, scale)
+    else:
+        y = divide(y, scale)
+    return to_fp8(y)
+
+
+@triton.jit
 def quantise_kernel(
     x: tl.tuple,
+    up: "tl.tuple | None",
+    before: "tl.tuple | None",
     peaks: "tl.tuple | None",
     out: tl.tuple,
     scales: tl.tuple,
     extent: tl.tuple,
     peak_count: tl.tensor,
     bounds: tl.tuple,
+    WIDTHS: tl.constexpr,
     MOST_PEAKS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """With `up`, x is SwiGLU's gate, and WIDTHS has those of `before` and of x."""
     DTYPE: tl.constexpr = x[0].dtype.element_ty
     rows, width = _rows(x, extent, tl.program_id(0), ROWS), extent[2]
-    if peaks is None:
+    if up is not None:
+        pieces = _made(x, up, before, extent, WIDTHS, ROWS, COLUMNS)
+        bits = _magnitude_bits(pieces[0][0])
+        for piece in tl.static_range(1, len(pieces)):
+            bits = tl.maximum(bits, _magnitude_bits(pieces[piece][0]))
+        bits = tl.max(bits, 1, keep_dims=True)
+    elif peaks is None:
         bits = _peak_bits(rows, width, COLUMNS)
     else:
         place = tl.arange(0, MOST_PEAKS)
@@ -81,12 +137,14 @@ def quantise_kernel(
     # A value too small for `quick_divide` becomes a zero of the right sign either way.
     usual = (scale >= 2.0**-60) & (scale <= 2.0**60) & (peak <= 2.0**60)
     quick = tl.min(usual.to(tl.int32)) == 1
-    for start in tl.range(0, width, COLUMNS):
-        column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
-        present = rows[1] & (column < width)
-        y = tl.load(rows[2] + column, mask=present).to(tl.float32)
-        if quick:  # noqa: SIM108  Triton would compute both sides of an expression.
-            y = quick_divide(y, scale)
-        else:
-            y = divide(y, scale)
-        tl.store(out[0] + rows[0].to(tl.int64) * width + column, to_fp8(y), mask=present)
+    if up is not None:
+        first = out[0] + rows[0].to(tl.int64) * (WIDTHS[0] + WIDTHS[1])
+        for piece in tl.static_range(len(pieces)):
+            own = pieces[piece]
+            tl.store(first + own[1], _scaled(own[0], scale, quick), mask=own[2])
+    else:
+        for start in tl.range(0, width, COLUMNS):
+            column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+            present = rows[1] & (column < width)
+            y = _scaled(tl.load(rows[2] + column, mask=present), scale, quick)
+            tl.store(out[0] + rows[0].to(tl.int64) * width + column, y, mask=present)

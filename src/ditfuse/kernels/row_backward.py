@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ditfuse.kernels.row import applied, choice_of, parameter_of
-from ditfuse.kernels.stages.addressing import load, locate, prefetch_row, store
+from ditfuse.kernels.stages.addressing import load, locate, prefetch_row, row_offset, store
 from ditfuse.kernels.stages.arithmetic import add, multiply
 from ditfuse.kernels.stages.normalise import finish, norm_gradients, statistics
 
@@ -39,9 +39,9 @@ def row_backward_kernel(
 ) -> None:
     tile = locate(extent, ROWS, COLUMNS, VECTOR)
     if NORM is not None and ROWS == 1:
-        prefetch_row(dy, tile, NORM.width)
+        prefetch_row(dy[0] + row_offset(dy[1], tile[0]), NORM.width)
         if earlier is not None:
-            prefetch_row(earlier, tile, NORM.width)
+            prefetch_row(earlier[0] + row_offset(earlier[1], tile[0]), NORM.width)
     gradient = load(dy, tile)
     if WIDE:
         gradient = gradient.to(tl.float32)

@@ -27,6 +27,7 @@ class TestFloat8(CopyableContract):
         rig.enable(lambda model: as_float8(model, block_linears(model), per_row), "after")
         rig.assert_same()
         assert len(calls) == len(block_linears(rig.stock)) - 4
+        assert sum(call[4] is not None for call in calls) == 3 * per_row  # They took SwiGLU too.
         assert report(rig.twin).reasons == {}
 
     @pytest.mark.parametrize(

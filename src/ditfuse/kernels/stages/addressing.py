@@ -87,8 +87,8 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_row(operand: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
-    """For a tile of one row. The compiler puts its loads off until the row is used."""
-    STEP: tl.constexpr = 256 // operand[0].dtype.element_ty.primitive_bitwidth
-    column = tl.minimum(tl.arange(0, tile[1].shape[1] // STEP) * STEP, WIDTH - 1)
-    prefetch(address(operand, (tile[0], column[None, :])))
+def prefetch_row(first: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """From a pointer of shape `[1, 1]` on. The compiler puts a load off until its use."""
+    STEP: tl.constexpr = 256 // first.dtype.element_ty.primitive_bitwidth
+    column = tl.arange(0, triton.next_power_of_2((WIDTH + STEP - 1) // STEP)) * STEP
+    prefetch(first + tl.minimum(column, WIDTH - 1)[None, :])

@@ -25,7 +25,7 @@ from ditfuse.models.parts.blocks import (
     per_sample,
     residual_modulated,
 )
-from ditfuse.models.parts.mlp import beside, is_usual
+from ditfuse.models.parts.mlp import beside, is_usual, taking_swiglu
 from ditfuse.models.parts.positions import rotary_tables
 from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import swiglu
@@ -185,7 +185,9 @@ def attention_and_mlp(
     )
     del heads
 
-    if may_skip(activation := attn.mlp_act_fn, stock.Flux2SwiGLU) and _has_plain_silu(activation):
+    if _is_plain_swiglu(activation := attn.mlp_act_fn):
+        if (result := taking_swiglu(attn.to_out, mlp, before=y)) is not None:
+            return result
         both = beside(y, mlp, mlp.shape[-1] // 2, swiglu)
     else:
         note_called(activation)
@@ -196,6 +198,19 @@ def attention_and_mlp(
 
 def _has_plain_silu(module: Any) -> bool:
     return may_skip(silu := module.gate_fn, nn.SiLU) and not silu.inplace
+
+
+def _is_plain_swiglu(module: Any) -> bool:
+    return may_skip(module, stock.Flux2SwiGLU) and _has_plain_silu(module)
+
+
+@Recipe(stock, "Flux2FeedForward", reviewed="36afa569")
+def feed_forward(module: Any, x: Floats) -> Tensor:
+    x = module.linear_in(x)
+    if _is_plain_swiglu(module.act_fn) and (y := taking_swiglu(module.linear_out, x)) is not None:
+        return y
+    x = module.act_fn(x)
+    return module.linear_out(x)
 
 
 @Recipe(stock, "Flux2SwiGLU", restates=["torch.nn:SiLU.forward"], reviewed="6b4de512")
@@ -213,5 +228,5 @@ def positions(module: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
 FAMILY = Family(
     blocks=[double_block, single_block],
     beside=[positions, shared.ada_norm_continuous],
-    parts=[joint_attention, attention_and_mlp, activation, *shared.NORMS],
+    parts=[joint_attention, attention_and_mlp, feed_forward, activation, *shared.NORMS],
 )

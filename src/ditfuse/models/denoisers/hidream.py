@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts.attention import Stream, apart, joint, matrix_rope, queries_and_keys
 from ditfuse.models.parts.blocks import gated, residual_modulated, scaled
-from ditfuse.models.parts.mlp import gated_silu
+from ditfuse.models.parts.mlp import swiglu_mlp
 from ditfuse.models.parts.norms import fusable
-from ditfuse.models.parts.projections import linears
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.patching import autocast
@@ -146,7 +145,7 @@ def attention(
 def mlp(module: Any, x: Floats) -> Tensor | Declined:
     if x.ndim == 2:  # An expert gets another number of tokens each time, and each needs a plan.
         return Declined("")
-    return module.w2(gated_silu(*linears(x, module.w1, module.w3)))
+    return swiglu_mlp(x, module.w1, module.w3, module.w2)
 
 
 FAMILY = Family(blocks=[double_block, single_block], parts=[attention, mlp])

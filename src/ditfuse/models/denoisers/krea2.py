@@ -14,7 +14,7 @@ from ditfuse.models.parts.attention import (
     stream,
 )
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
-from ditfuse.models.parts.mlp import gated_silu, is_usual
+from ditfuse.models.parts.mlp import are_alike, swiglu_mlp
 from ditfuse.models.parts.norms import norm_alone
 from ditfuse.models.parts.positions import rotary_tables
 from ditfuse.models.parts.projections import linears
@@ -94,13 +94,13 @@ def attention(
     if repeats > 1:
         k, v = _for_each_head(k, repeats), _for_each_head(v, repeats)
     y = attend(stock, attn, q, k, v, attention_mask)
-    alike = is_usual(y) and (gate.dtype, gate.shape) == (y.dtype, y.shape)
+    alike = are_alike(y, gate)
     return attn.to_out[0](glu(gate, y) if alike else y * torch.sigmoid(gate))
 
 
 @Recipe(stock, "Krea2SwiGLU", reviewed="296036c0")
 def feed_forward(module: Any, hidden_states: Floats) -> Tensor:
-    return module.down(gated_silu(*linears(hidden_states, module.gate, module.up)))
+    return swiglu_mlp(hidden_states, module.gate, module.up, module.down)
 
 
 @Recipe(stock, "Krea2RotaryPosEmbed", restates=["get_1d_rotary_pos_embed"], reviewed="9470ca20")

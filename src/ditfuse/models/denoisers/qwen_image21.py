@@ -16,7 +16,7 @@ from ditfuse.models.parts.attention import (
     stream,
 )
 from ditfuse.models.parts.blocks import choosing, gated, modulated, per_sample, residual_modulated
-from ditfuse.models.parts.mlp import gated_silu
+from ditfuse.models.parts.mlp import swiglu_mlp
 from ditfuse.models.parts.projections import linears
 from ditfuse.ops.head.call import QKV_NORM_ROPE, head_fields
 from ditfuse.ops.layout import strided_copy
@@ -98,8 +98,7 @@ def last_norm(
 def feed_forward(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not may_skip(module.activation_fn, nn.SiLU):
         return Declined("its SiLU has a hook or was replaced")
-    gate, up = linears(hidden_states, module.gate_layer, module.proj)
-    return module.out(gated_silu(gate, up))
+    return swiglu_mlp(hidden_states, module.gate_layer, module.proj, module.out)
 
 
 def _after_cache(own: Stream, cached_k: Tensor, cached_v: Tensor) -> Heads:

@@ -21,9 +21,8 @@ from ditfuse.models.parts.blocks import (
     per_sample,
     residual_modulated,
 )
-from ditfuse.models.parts.mlp import gated_silu
+from ditfuse.models.parts.mlp import swiglu_mlp
 from ditfuse.models.parts.norms import absorb
-from ditfuse.models.parts.projections import linears
 from ditfuse.ops.rope import Rope
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.family import Family
@@ -86,7 +85,7 @@ def attention(
 
 @Recipe(stock, "FeedForward", restates=["FeedForward._forward_silu_gating"], reviewed="c4df0ac0")
 def feed_forward(module: Any, x: Floats) -> Tensor:
-    return module.w2(gated_silu(*linears(x, module.w1, module.w3)))
+    return swiglu_mlp(x, module.w1, module.w3, module.w2)
 
 
 FAMILY = Family(blocks=[block], parts=[attention, feed_forward, *shared.NORMS])

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchao.quantization.quantize_.workflows.float8 import float8_tensor as stock
 
+from ditfuse.models.parts.mlp import AFTER_SWIGLU
 from ditfuse.models.parts.projections import once_for_each_input
-from ditfuse.ops.quantise import FP8, QUANTISE
+from ditfuse.ops.quantise import FP8, QUANTISE, WIDEST_MADE, QuantiseCall
 from ditfuse.patching.family import Family
+from ditfuse.patching.forwards import is_ours
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.gradients import NEEDED
@@ -60,24 +62,8 @@ def _runs_mslk(preference: Any, per_tensor: bool) -> bool:
     return _has_mslk() and not (per_tensor and stock.is_sm_at_least_100())
 
 
-def _quantised(x: Tensor, per_row: bool, least: float | None, most: float | None) -> list[Tensor]:
-    bounds = float(least or 0), math.inf if most is None else float(most)
-    x = x if x.stride(-1) == 1 else x.contiguous()  # A UNet's tokens are a view of its map.
-    return QUANTISE((x, per_row, *bounds), (None, None))
-
-
-@Recipe(
-    sys.modules[__name__],
-    "Float8Linear",
-    layer="FP8",
-    method="linear",
-    restates=_RESTATED,
-    reviewed="09c43584 f161b19a 883fc6c4",
-)
-def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declined:
-    if kwargs or len(args) < 2 or type(args[1]) is not stock.Float8Tensor:
-        return Declined("")
-    x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+def _quantising(weight: Any, x: Tensor) -> tuple[bool, float, float] | Declined:
+    """Whether each of x's rows gets a scale of its own, and the bounds of their peaks."""
     options, data = weight.act_quant_kwargs, weight.qdata
     if options is None:  # Only the weight is quantised.
         return Declined("")
@@ -96,18 +82,56 @@ def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declin
         return Declined("it is not e4m3 with a scale for each row or tensor")
     if any(_runs_mslk(own.kernel_preference, per_tensor) for own in (weight, options)):
         return Declined("torchao uses MSLK's kernels for it")
+    most = math.inf if options.hp_value_ub is None else float(options.hp_value_ub)
+    return per_row, float(options.hp_value_lb or 0), most
 
-    rows, scale = once_for_each_input(
-        _quantised, x, per_row, options.hp_value_lb, options.hp_value_ub
-    )
-    rows, data = stock.preprocess_data(rows, data.t(), weight.mm_config)
+
+def _quantised(x: Tensor, *options: Any) -> list[Tensor]:
+    x = x if x.stride(-1) == 1 else x.contiguous()  # A UNet's tokens are a view of its map.
+    return QUANTISE((x, *options, None, None), (None, None))
+
+
+def _product(rows: Tensor, scale: Tensor, weight: Any, bias: Tensor | None, like: Tensor) -> Tensor:
+    rows, data = stock.preprocess_data(rows, weight.qdata.t(), weight.mm_config)
     y = stock.addmm_float8_unwrapped_inference(
         *(rows, scale, data, weight.scale.t()),
-        output_dtype=x.dtype,
+        output_dtype=like.dtype,
         bias=bias,
         use_fast_accum=weight.mm_config.use_fast_accum,
     )
-    return y.reshape(*x.shape[:-1], len(weight.qdata))
+    return y.reshape(*like.shape[:-1], y.shape[-1])
 
 
+@Recipe(
+    sys.modules[__name__],
+    "Float8Linear",
+    layer="FP8",
+    method="linear",
+    restates=_RESTATED,
+    reviewed="09c43584 f161b19a 883fc6c4",
+)
+def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declined:
+    if kwargs or len(args) < 2 or type(args[1]) is not stock.Float8Tensor:
+        return Declined("")
+    x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
+    if isinstance(options := _quantising(weight, x), Declined):
+        return options
+    rows, scale = once_for_each_input(_quantised, x, *options)
+    return _product(rows, scale, weight, bias, x)
+
+
+def _after_swiglu(module: Any, gate: Tensor, up: Tensor, before: Tensor | None) -> Tensor | None:
+    """The activation then never reaches memory in 16 bits."""
+    options = _quantising(weight := module.weight, gate)
+    if isinstance(options, Declined) or not is_ours(Float8Linear.linear) or linear.outdated():
+        return None
+    call = QuantiseCall(gate, *options, up, before)
+    is_dense = gate.stride(-1) == up.stride(-1) == 1 and (before is None or before.stride(-1) == 1)
+    if not (call.per_row and is_dense and sum(call.widths) <= WIDEST_MADE):
+        return None
+    rows, scale = QUANTISE(call, (None, None))
+    return _product(rows, scale, weight, module.bias, gate)
+
+
+AFTER_SWIGLU[stock.Float8Tensor] = _after_swiglu
 FAMILY = Family(parts=[linear])

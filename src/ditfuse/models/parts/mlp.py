@@ -7,16 +7,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ditfuse.models.parts import projections  # noqa: F401  It reviews Linear.
 from ditfuse.models.parts.norms import kernel_pays
+from ditfuse.models.parts.projections import linears
 from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import geglu, gelu, swiglu
 from ditfuse.ops.layout import strided_copy
 from ditfuse.patching.recipe import note_called
+from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.gradients import needed
+
+AFTER_SWIGLU: dict[type, Callable[..., Tensor | None]] = {}
+"""By the type of its weight, a linear that takes SwiGLU's operands. It may give None."""
 
 
 def _dropout(module: Any, input: Tensor) -> Tensor:
@@ -43,21 +48,47 @@ def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
     if not (kernel_pays(x) and is_usual(x)):
         return F.gelu(x, approximate=approximate)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
-    ours = may_skip(module, nn.Linear) and not torch.compiler.is_dynamo_compiling()
+    ours = may_skip(module, nn.Linear) and not is_dynamo_compiling()
     return gelu(x, approximate=approximate, out=x if ours else None)
+
+
+def are_alike(gate: Tensor, up: Tensor) -> bool:
+    """Whether a kernel gives `activation(gate) * up` as PyTorch would."""
+    return is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
-    alike = is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
-    return made(swiglu, gate, up) if alike else F.silu(gate) * up
+    return made(swiglu, gate, up) if are_alike(gate, up) else F.silu(gate) * up
 
 
 def gated_gelu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate) * up`, with the tanh approximation."""
-    if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
+    if are_alike(gate, up):
         return geglu(gate, up, approximate="tanh")
     return F.gelu(gate, approximate="tanh") * up
+
+
+def taking_swiglu(
+    last: Any, gate: Tensor, up: Tensor | None = None, before: Tensor | None = None
+) -> Tensor | None:
+    """`last(cat([before, swiglu(gate, up)]))`, if that linear can do the activation too."""
+    is_plain = not is_dynamo_compiling() and is_direct(last) and may_skip(last, nn.Linear)
+    if not (is_plain and (take := AFTER_SWIGLU.get(type(last._parameters.get("weight"))))):
+        return None
+    gate, up = gate.tensor_split(2, -1) if up is None else (gate, up)
+    fits = before is None or (before.dtype, before.shape[:-1]) == (gate.dtype, gate.shape[:-1])
+    return take(last, gate, up, before) if fits and are_alike(gate, up) else None
+
+
+def swiglu_mlp(x: Tensor, to_gate: Any, to_up: Any, last: Any) -> Tensor:
+    """`last(silu(to_gate(x)) * to_up(x))`."""
+    gate, up = linears(x, to_gate, to_up)
+    if (y := taking_swiglu(last, gate, up)) is not None:
+        return y
+    y = gated_silu(gate, up)
+    del gate, up
+    return last(y)
 
 
 def _in_turn(y: Tensor, hidden: Tensor, activate: Callable[..., Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from transformers import activations
 
 from ditfuse.models.parts.attention import Stream, normalised, stream
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
-from ditfuse.models.parts.mlp import gated_gelu, gated_silu
+from ditfuse.models.parts.mlp import gated_gelu, swiglu_mlp
 from ditfuse.models.parts.norms import absorb, norm_alone
 from ditfuse.models.parts.projections import linears
 from ditfuse.models.text.attention import attended
@@ -147,8 +147,9 @@ def mlp(module: Any, x: Floats) -> Tensor | Declined:
     is_silu = may_skip(module.act_fn, activations.SiLUActivation)
     if not (is_silu or _is_tanh_gelu(module.act_fn)):
         return Declined("its activation has a hook, or is neither SiLU nor GELU")
-    activate = gated_silu if is_silu else gated_gelu
-    return module.down_proj(activate(*linears(x, module.gate_proj, module.up_proj)))
+    if is_silu:
+        return swiglu_mlp(x, module.gate_proj, module.up_proj, module.down_proj)
+    return module.down_proj(gated_gelu(*linears(x, module.gate_proj, module.up_proj)))
 
 
 def _rotated(stock: Any, heads: Stream, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import activations
 
-from ditfuse.models.parts.mlp import is_usual
+from ditfuse.models.parts.mlp import are_alike
 from ditfuse.models.parts.projections import linears
 from ditfuse.ops.activation import GEGLU
 from ditfuse.ops.norm import read_written_out
@@ -35,7 +35,7 @@ def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not may_skip(module.act, activations.NewGELUActivation):
         return Declined("its activation has a hook, or is not T5's GELU")
     gate, up = linears(hidden_states, module.wi_0, module.wi_1)
-    if is_usual(gate) and (gate.dtype, gate.shape) == (up.dtype, up.shape):
+    if are_alike(gate, up):
         function = "gelu_in_wide_steps" if autocast.widens("pow", gate.device) else "gelu_in_steps"
         (y,) = GEGLU((gate, up, function, False), (None,))
     else:
