@@ -1,4 +1,4 @@
-"""Runs each `bench_*.py` below this folder, and writes JSON, a table and a chart."""
+"""Runs each `bench_*.py` below this folder, and writes JSON and tables."""
 
 import argparse
 import importlib
@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.support import pages, presentation
+from benchmarks.support import pages
 from benchmarks.support.op_case import OpCase
 from benchmarks.support.part_case import PartCase
 from benchmarks.support.record import Record, machine
 from benchmarks.support.step_case import StepCase
+from benchmarks.support.tables import tables
 from benchmarks.support.training_case import TrainingCase
 
 ROOT = Path(__file__).parent
@@ -84,6 +85,7 @@ def first_calls(
 
 def measure(cases: list[tuple[Path, Any]], record: Record, brief: bool) -> None:
     due = [(file, case) for file, case in cases if case.name not in record.cases]
+    due = [(file, case) for file, case in due if getattr(case, "is_possible", True)]
     firsts = first_calls(due, record, timed=not brief)
     for _, case in due:
         with record.step(case.name):
@@ -122,7 +124,8 @@ def main() -> None:
     parser.add_argument("--first-calls", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.publish:
-        pages.publish(given.publish, ROOT.parent, given.newest)
+        names = [case.name for _, case in find_cases([ROOT], "")]
+        pages.publish(given.publish, ROOT.parent / "docs", names, given.newest)
         return
     cases = find_cases(given.paths, given.k)
     if not cases or not torch.cuda.is_available():
@@ -135,10 +138,8 @@ def main() -> None:
     given.output.mkdir(parents=True, exist_ok=True)
     record = Record(given.output / "results.json", machine(), given.resume)
     measure(cases, record, given.brief)
-    results = record.results
-    text = "\n\n".join(presentation.tables(results).values())
+    text = "\n\n".join(tables(record.results).values())
     (given.output / "results.md").write_text(text + "\n")
-    presentation.chart(results, given.output / "results.svg")
     print(text)
     if record.failed:
         sys.exit(f"failed: {'; '.join(record.failed)}")

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.support.presentation import budget_chart, chart, tables
+from benchmarks.support.charts import budget_chart, chart
+from benchmarks.support.tables import tables
 
 
 def filled(text: str, sections: dict[str, str]) -> str:
@@ -17,48 +19,35 @@ def filled(text: str, sections: dict[str, str]) -> str:
     )
 
 
-# Each page, with the results that fill it, by the prefix of their sections' names.
-PAGES = {
-    "benchmarks.md": {"": "benchmarks.json"},
-    "benchmarks-newest.md": {"": "benchmarks-newest.json"},
-    "benchmarks-pipelines.md": {
-        "": "benchmarks-pipelines.json",
-        "newest_": "benchmarks-pipelines-newest.json",
-    },
-    "benchmarks-weights.md": {"": "benchmarks-weights.json"},
-    "offloading.md": {"": "benchmarks-offloading.json"},
-}
-# The kinds of cases that are stored together, so that each group can be run alone.
-_GROUPS = {
-    "benchmarks": ("step", "op", "idle"),
-    "benchmarks-pipelines": ("part", "scale", "map op", "replay", "backend"),
-    "benchmarks-weights": ("weights", "format"),
-    "benchmarks-offloading": ("budget", "whole"),
-    "benchmarks-traffic": ("traffic",),
-    "benchmarks-training": ("training", "backward"),
-}
+PAGES = ("benchmarks.md", "benchmarks-ops.md", "offloading.md")
+_STORED = {"": "benchmarks.json", "newest_": "benchmarks-newest.json"}
+"""By the prefix of their sections' names."""
 
 
 def page_text(page: Path) -> str:
-    """The page with the tables of its stored results."""
+    """The page with the tables of the stored results."""
     sections = {
         prefix + name: text
-        for prefix, stored in PAGES[page.name].items()
+        for prefix, stored in _STORED.items()
         for name, text in tables(json.loads((page.parent / stored).read_text())).items()
     }
     return filled(page.read_text(), sections)
 
 
-def publish(source: Path, repository: Path, newest: bool) -> None:
-    """A group's stored results are replaced if the run has any of its cases."""
-    results, docs = json.loads(source.read_text()), repository / "docs"
-    for stem, kinds in _GROUPS.items():
-        cases = {name: case for name, case in results["cases"].items() if case["kind"] in kinds}
-        if cases:
-            text = json.dumps(results | {"cases": cases}, indent=1, ensure_ascii=False)
-            (docs / f"{stem}{'-newest' * newest}.json").write_text(text + "\n")
-        if cases and not newest:
-            draw = budget_chart if "budget" in kinds else chart
-            draw(results | {"cases": cases}, docs / f"{stem}.svg")
+def publish(source: Path, docs: Path, names: Sequence[str], newest: bool) -> None:
+    """The run's cases replace the stored ones. Others stay, if they are among the present `names`.
+
+    Figures of two devices or versions are never mixed.
+    """
+    path = docs / _STORED["newest_" * newest]
+    run, stored = (json.loads(own.read_text()) for own in (source, path))
+    is_alike = all(run[key] == stored[key] for key in ("device", "versions"))
+    cases = stored["cases"] | run["cases"] if is_alike else run["cases"]
+    results = run | {"cases": {name: cases[name] for name in names if name in cases}}
+    path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    if not newest:
+        chart(results, "step", docs / "benchmarks-steps.svg")
+        chart(results, "part", docs / "benchmarks-parts.svg")
+        budget_chart(results, docs / "benchmarks-offloading.svg")
     for page in PAGES:
         (docs / page).write_text(page_text(docs / page))

@@ -88,10 +88,7 @@ def test_the_table_of_denoisers_comes_from_the_code():
 
 def test_the_table_of_pipelines_comes_from_the_code():
     found = {own.name: own.left_as_stock() for own in pipelines.pipelines()}
-    assert (found["FluxPipeline"], found["CogVideoXPipeline"]) == (
-        set(),
-        {"AutoencoderKLCogVideoX"},
-    )
+    assert found["FluxPipeline"] == set() and "AutoencoderKLMochi" in found["MochiPipeline"]
     if f"diffusers {diffusers.__version__}," in pipelines.PAGE.read_text():
         assert pipelines.page_text() == pipelines.PAGE.read_text()
 

@@ -123,3 +123,14 @@ def test_pytorchs_own_runs_where_a_user_may_count_on_it(device, frames, cause, m
         with torch.autograd.graph.save_on_cpu():
             assert_same_step(rig, BF16)
     assert not frames
+
+
+def test_two_forward_passes_with_other_hooks_share_a_backward_pass(device, frames):
+    rig, found = checkpointed(device), []
+    for model in (rig.stock, rig.twin):
+        first = loss_of(model, rig.inputs)
+        with model.transformer_blocks[0].norm1.register_forward_hook(lambda *_: None):
+            second = loss_of(model, rig.inputs)
+        found.append(torch.autograd.grad(first * second, trained(model), materialize_grads=True))
+    assert_same_bits(*found)
+    assert frames

@@ -1,4 +1,4 @@
-"""A NumPy model of how eager PyTorch computes on CUDA, thread by thread (docs/numerics.md).
+"""A NumPy model of how eager PyTorch computes on CUDA, thread by thread (docs/arithmetic.md).
 
 Under `CudaArithmetic`, PyTorch on the CPU computes that way too. So the interpreter's results can
 be compared bit for bit, with the references and with whole stock models.

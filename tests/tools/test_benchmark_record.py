@@ -1,10 +1,12 @@
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.__main__ import ROOT, find_cases, measure
+from benchmarks.support import pages
 from benchmarks.support.record import Record
 
 MACHINE = {"device": "a card", "versions": {"torch": "2.11.0"}}
@@ -39,3 +41,18 @@ def test_figures_of_two_devices_are_never_mixed(tmp_path):
 def test_every_benchmark_loads_and_has_its_own_name():
     names = [case.name for _, case in find_cases([ROOT], "")]
     assert len(set(names)) == len(names) > 50
+
+
+def test_publishing_replaces_the_runs_cases_and_drops_those_that_are_gone(tmp_path):
+    docs = shutil.copytree(ROOT.parent / "docs", tmp_path / "docs")
+    stored = json.loads((docs / "benchmarks.json").read_text())
+    changed, gone, *others = (
+        name for name, own in stored["cases"].items() if own["kind"] == "step"
+    )
+    case = stored["cases"][changed]
+    case["contenders"]["stock"]["step_ms"] = 12345.6
+    (run := tmp_path / "run.json").write_text(json.dumps(stored | {"cases": {changed: case}}))
+    pages.publish(run, docs, [name for name in stored["cases"] if name != gone], newest=False)
+    assert f"| {changed} | 12345.6 |" in (docs / "benchmarks.md").read_text()
+    now = json.loads((docs / "benchmarks.json").read_text())["cases"]
+    assert gone not in now and now.keys() >= {*others}

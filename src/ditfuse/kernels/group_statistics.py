@@ -1,4 +1,4 @@
-"""A group norm's statistics, in the order of PyTorch's CUDA kernels (docs/numerics.md).
+"""A group norm's statistics, in the order of PyTorch's CUDA kernels (docs/arithmetic.md).
 
 Each of PyTorch's threads runs Welford's update over its share of a group: a chain. The first kernel
 spreads all chains over the GPU, where PyTorch keeps a group's on one multiprocessor. The second

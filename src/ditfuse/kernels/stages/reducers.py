@@ -1,4 +1,4 @@
-"""Row statistics, added up in the order of PyTorch's CUDA kernels (docs/numerics.md).
+"""Row statistics, added up in the order of PyTorch's CUDA kernels (docs/arithmetic.md).
 
 Each takes fp32 `[rows, columns]`, where only the first WIDTH columns count, and returns
 `[rows, 1]`. A lane here is one of PyTorch's threads, whichever of ours holds it. `tl.sum` is only

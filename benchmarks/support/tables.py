@@ -1,13 +1,12 @@
-"""Tables and a chart from the results."""
+"""Markdown tables from the results."""
 
 import statistics
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
 _SPLIT = "{matmul_ms:.1f} + {attention_ms:.1f} + {glue_ms:.1f} ({launches})"
-_STEP_CONTENDERS = {"stock": "#9aa0a6", "compile": "#e8a33d", "ditfuse": "#2563c9"}
+_STEP_CONTENDERS = ("stock", "compile", "ditfuse")
 _FIRSTS = {
     "patch_s": "`patch`",
     "first_cold_s": "Empty cache",
@@ -21,7 +20,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def _cases(results: Results, kind: str) -> dict[str, Any]:
+def cases_of(results: Results, kind: str) -> dict[str, Any]:
     return {name: case for name, case in results["cases"].items() if case["kind"] == kind}
 
 
@@ -284,6 +283,16 @@ def _training_table(cases: dict[str, Any]) -> str:
     return _table(header, rows)
 
 
+def _strict_table(cases: dict[str, Any]) -> str:
+    names = {"compile": "compile", "strict": "compile, strict", "ditfuse": "ditfuse"}
+    rows = [
+        [name.removesuffix(", beside strict numerics"), f"{case['contenders']['stock']['ms']:.1f}"]
+        + ["{ms:.1f} ({equal:.0%})".format(**case["contenders"][key]) for key in names]
+        for name, case in cases.items()
+    ]
+    return _table(["Model", "Stock", *names.values()], rows)
+
+
 def _backward_table(cases: dict[str, Any]) -> str:
     rows = []
     for name, case in cases.items():
@@ -306,91 +315,19 @@ def _backward_table(cases: dict[str, Any]) -> str:
 def tables(results: Results) -> dict[str, str]:
     """Markdown by section name."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    ops, steps = _cases(results, "op"), _cases(results, "step")
+    ops, steps = cases_of(results, "op"), cases_of(results, "step")
     found = {"machine": f"Measured on an {results['device']}, with {versions}."}
-    if maps := _cases(results, "map op"):
+    if maps := cases_of(results, "map op"):
         found["maps"] = _op_tables(maps)["ops"].partition("\n\n")[0]
     if firsts := {name: case for name, case in results["cases"].items() if "first_cold_s" in case}:
         found["first"] = _first_table(firsts)
-    if parts := _cases(results, "part"):
+    if parts := cases_of(results, "part"):
         found |= _part_tables(parts)
     simple = {"idle": _idle_table, "weights": _weights_table, "format": _formats_table}
     simple |= {"scale": _scale_table, "replay": _replay_table, "backend": _backend_table}
     simple |= {"budget": _budget_table, "whole": _whole_table, "traffic": _traffic_table}
-    simple |= {"training": _training_table, "backward": _backward_table}
+    simple |= {"training": _training_table, "backward": _backward_table, "strict": _strict_table}
     for kind, table in simple.items():
-        if cases := _cases(results, kind):
+        if cases := cases_of(results, kind):
             found[kind] = table(cases)
     return found | (_step_tables(steps) if steps else {}) | (_op_tables(ops) if ops else {})
-
-
-def chart(results: Results, path: Path) -> None:
-    """Speed relative to stock for steps or parts, or without any, each op's share of the copy's."""
-    from matplotlib.figure import Figure
-
-    of_steps = bool(_cases(results, "step"))
-    kind, time = ("step", "step_ms") if of_steps else ("part", "ms")
-    timed = {
-        name: c["contenders"]
-        for name, c in _cases(results, kind).items()
-        if "compile" in c["contenders"]
-    }
-    if timed:
-        names, label = list(timed), f"Speed{' of one step,' * of_steps} relative to stock"
-        bars = {
-            key: [c["stock"][time] / c[key][time] for c in timed.values()]
-            for key in _STEP_CONTENDERS
-        }
-    elif not _cases(results, "op"):
-        return
-    else:
-        names, label = list(ops := _cases(results, "op")), "Share of a copy's speed"
-        bars = {"ditfuse": [_share(case) for case in ops.values()]}
-    figure = Figure(figsize=(8, 1.2 + 0.2 * len(names) * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    for place, (key, values) in enumerate(bars.items()):
-        rows = [row + (place + 0.5 - len(bars) / 2) * 0.27 for row in range(len(names))]
-        legend = {"compile": "compile_repeated_blocks" if of_steps else "torch.compile"}.get(
-            key, key
-        )
-        axes.bar_label(
-            axes.barh(rows, values, 0.27, color=_STEP_CONTENDERS[key], label=legend),
-            fmt="%.2f",
-            padding=2,
-            fontsize=8,
-        )
-    axes.set_yticks(range(len(names)), names)
-    axes.invert_yaxis()
-    figure.supxlabel(f"{label} ({results['device']}, random weights)", fontsize=10)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    _save(figure, path)
-
-
-def budget_chart(results: Results, path: Path) -> None:
-    """Time against budget, for each case that has several."""
-    from matplotlib.figure import Figure
-
-    cases = {name: c for name, c in _cases(results, "budget").items() if len(c["budgets"]) > 1}
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    for axes, (name, case) in zip(figure.subplots(1, len(cases), squeeze=False)[0], cases.items()):
-        points = sorted((float(gib), own["ms"]) for gib, own in case["budgets"].items())
-        groups = min(own["ms"] for own in case["groups"].values())
-        axes.axhline(groups, color=_STEP_CONTENDERS["stock"], label="group offload")
-        axes.plot(*zip(*points), "o-", color=_STEP_CONTENDERS["ditfuse"], label="ditfuse.offload")
-        axes.axhline(case["resident_ms"], color="black", linestyle=":", label="resident, patched")
-        axes.set(xlabel="Budget, GiB", ylabel="ms", ylim=(0, None))
-        axes.set_title(name, fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
-    )
-    figure.supxlabel(f"{results['device']}, random weights", fontsize=10)
-    _save(figure, path)
-
-
-def _save(figure: Any, path: Path) -> None:
-    import matplotlib as mpl
-
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ditfuse"}):
-        figure.savefig(path, metadata={"Date": None})
