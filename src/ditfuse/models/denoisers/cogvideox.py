@@ -83,7 +83,7 @@ def _queries_and_keys(attn: Any, heads: Stream, words: int, tables: Tables) -> l
     "Attention",
     processors=["CogVideoXAttnProcessor2_0"],
     restates=["diffusers.models.embeddings:apply_rotary_emb"],
-    reviewed="442eae07",
+    reviewed="442eae07 3186fcf9",
 )
 def attention(
     attn: Any,

@@ -95,7 +95,7 @@ def _head_major(x: Tensor) -> Tensor:
     "Attention",
     processors=["CosmosAttnProcessor2_0"],
     restates=["diffusers.models.embeddings:apply_rotary_emb"],
-    reviewed="c3834010",
+    reviewed="c3834010 fcf088e1",
 )
 def attention(
     attn: Any,

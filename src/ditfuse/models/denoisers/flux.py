@@ -111,7 +111,7 @@ attention = Recipe(
     "FluxAttention",
     processors=["FluxAttnProcessor"],
     restates=["apply_rotary_emb", *PROJECTIONS],
-    reviewed="b8bebed2",
+    reviewed="b8bebed2 ea20133e",
 )(functools.partial(attention_in, stock, False, True))
 
 

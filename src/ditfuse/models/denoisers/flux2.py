@@ -130,7 +130,7 @@ def _attend(
     "Flux2Attention",
     processors=["Flux2AttnProcessor", "Flux2KVAttnProcessor"],
     restates=["apply_rotary_emb", *PROJECTIONS],
-    reviewed="a400a4ea",
+    reviewed="a400a4ea 156497bb",
 )
 def joint_attention(
     attn: Any,
@@ -158,7 +158,7 @@ def joint_attention(
     "Flux2ParallelSelfAttention",
     processors=["Flux2ParallelSelfAttnProcessor", "Flux2KVParallelSelfAttnProcessor"],
     restates=["apply_rotary_emb"],
-    reviewed="1572bbd8",
+    reviewed="1572bbd8 4256878b",
 )
 def attention_and_mlp(
     attn: Any,

@@ -87,7 +87,7 @@ def last_norm(module: Any, hidden_states: Tokens, temb: Floats) -> Tensor:
     "Flux3Attention",
     processors=["Flux3AttnProcessor"],
     restates=["apply_rotary_emb", *PROJECTIONS],
-    reviewed="121c517e",
+    reviewed="121c517e cff49735",
 )
 def attention(
     attn: Any,

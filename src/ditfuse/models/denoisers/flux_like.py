@@ -84,7 +84,7 @@ def family(stock: ModuleType, prefix: str) -> Family:
             f"{prefix}Attention",
             processors=[f"{prefix}AttnProcessor"],
             restates=["apply_rotary_emb", *PROJECTIONS],
-            reviewed="e1cec7d7" if is_fibo else "a17b93f2",
+            reviewed="e1cec7d7 e4f0c37f" if is_fibo else "a17b93f2 665cdb62",
         )(attention),
         *flux.FAMILY.parts[1:],
         shared.swiglu_layer,
@@ -96,7 +96,7 @@ def family(stock: ModuleType, prefix: str) -> Family:
                 "Attention",
                 processors=["BriaAttnProcessor"],
                 restates=[f"{_BRIA}:{name}" for name in ("apply_rotary_emb", *PROJECTIONS)],
-                reviewed="713bc269",
+                reviewed="713bc269 f896f9fd",
             )(functools.partial(flux.attention_in, sys.modules[_BRIA], True, False))
         )
     tables = f"{prefix}{'EmbedND' if is_fibo else 'PosEmbed'}"

@@ -147,7 +147,7 @@ def _replacing_norm(
     "Attention",
     processors=["HunyuanVideoAttnProcessor2_0"],
     restates=["diffusers.models.embeddings:apply_rotary_emb"],
-    reviewed="c1af45a4",
+    reviewed="c1af45a4 ace89c32",
 )
 def attention(
     attn: Any,

@@ -29,7 +29,7 @@ from ditfuse.patching.recipe import Recipe
     "Attention",
     processors=["HunyuanVideo15AttnProcessor2_0"],
     restates=["diffusers.models.embeddings:apply_rotary_emb"],
-    reviewed="60ddde14",
+    reviewed="60ddde14 bb242102",
 )
 def attention(
     attn: Any,

@@ -76,7 +76,7 @@ def _for_each_head(x: Tensor, repeats: int) -> Tensor:
     "Krea2Attention",
     processors=["Krea2AttnProcessor"],
     restates=["apply_rotary_emb"],
-    reviewed="bb3e9c51",
+    reviewed="bb3e9c51 b5dc6315",
 )
 def attention(
     attn: Any,

@@ -60,7 +60,7 @@ def block(
     "LTXAttention",
     processors=["LTXVideoAttnProcessor"],
     restates=["apply_rotary_emb"],
-    reviewed="4c6f1316",
+    reviewed="4c6f1316 dcf4a817",
 )
 def attention(
     attn: Any,

@@ -226,7 +226,7 @@ def _knows_tables(attn: Any, x: Tensor, tables: Tables) -> bool:
     "LTX2Attention",
     processors=["LTX2AudioVideoAttnProcessor", "LTX2PerturbedAttnProcessor"],
     restates=["apply_interleaved_rotary_emb", "apply_split_rotary_emb"],
-    reviewed="5d18f40a",
+    reviewed="5d18f40a decb3b9d",
 )
 def attention(
     attn: Any,

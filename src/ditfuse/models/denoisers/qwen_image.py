@@ -80,7 +80,7 @@ def _ropes(*tables: Tensor) -> list[Rope]:
     "Attention",
     processors=["QwenDoubleStreamAttnProcessor2_0"],
     restates=["apply_rotary_emb_qwen"],
-    reviewed="efe52f68 392614e3",
+    reviewed="efe52f68 392614e3 27142da0",
 )
 def attention(
     attn: Any,

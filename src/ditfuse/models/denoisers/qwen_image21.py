@@ -125,7 +125,7 @@ def _after_cache(own: Stream, cached_k: Tensor, cached_v: Tensor) -> Heads:
     "QwenImage21Attention",
     method="_qwenimage21_prepare_qkv",
     restates=["apply_rotary_emb_qwen"],
-    reviewed="0d58bc2c ec17d48c",
+    reviewed="0d58bc2c ec17d48c fbc8b309",
 )
 def heads(
     attn: Any,

@@ -63,7 +63,7 @@ def block(
     return gated(x, y, ff_gate, update_norm=norm, index=index)
 
 
-@Recipe(stock, "Attention", processors=["ZSingleStreamAttnProcessor"], reviewed="cff13b34")
+@Recipe(stock, "Attention", processors=["ZSingleStreamAttnProcessor"], reviewed="cff13b34 4be43831")
 def attention(
     attn: Any,
     hidden_states: Tokens,

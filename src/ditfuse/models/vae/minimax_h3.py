@@ -128,7 +128,9 @@ def family(stock: ModuleType, video: bool) -> Family:
     model = f"AutoencoderKLMiniMaxH3{model}"
     joining = ["_split_tiles", "_blend", "_stitch_tiles", *["_decode_clip"] * video]
     restates = [f"{model}.{name}" for name in joining]
-    decode = Recipe(stock, model, method="_decode", restates=restates, reviewed="02a5b8cc a1faf86b")
+    decode = Recipe(
+        stock, model, method="_decode", restates=restates, reviewed="02a5b8cc a1faf86b 368dc5c7"
+    )
     attention_recipe = Recipe(
         stock, f"{prefix}Attention", processors=[f"{prefix}AttnProcessor"], reviewed="733980d6"
     )

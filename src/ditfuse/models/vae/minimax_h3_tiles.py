@@ -15,6 +15,8 @@ from ditfuse.patching.recipe import Declined
 from ditfuse.patching.skipping import is_altered
 from ditfuse.runtime.memo import reused
 
+_BATCH = "tile_decode_batch_size"
+"""From diffusers 0.44, the picture's VAE concatenates so many tiles for each call."""
 NOTHING_TO_SAVE = Declined("")
 
 
@@ -64,6 +66,7 @@ def _tiles(vae: Any, z: Tensor) -> Iterator[tuple[Any, Tensor]]:
         rows = z[..., top // ratio : (top + height) // ratio, :]
         for j, (left, width, right) in enumerate(zip(lefts, widths, [*beside, 0])):
             tile = rows[..., left // ratio : (left + width) // ratio]
+            tile = torch.cat([tile]) if hasattr(vae, _BATCH) else tile
             tile = unblended = vae.decoder(vae.post_quant_conv(tile))
             tile = vae._blend(latest[j], tile, below[i - 1], dim=-2) if i else tile
             tile = vae._blend(latest[j - 1], tile, beside[j - 1], dim=-1) if j else tile
@@ -77,7 +80,7 @@ def _pixels(vae: Any, z: Tensor) -> list[int]:
 
 
 def decode_picture(vae: Any, z: Maps) -> Tensor | Declined:
-    if not _is_regular(vae):
+    if not _is_regular(vae) or getattr(vae, _BATCH, 1) != 1:
         return NOTHING_TO_SAVE
     picture = None
     for place, tile in _tiles(vae, z):
