@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ditfuse.models.parts import norms
 from ditfuse.models.vae import layers
 from ditfuse.patching.patcher import patch
+from ditfuse.patching.record import RECORD
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from tests.differential.parts import KINDS
@@ -101,5 +102,8 @@ def test_patched_has_stocks_bits_and_strides(device, seed, monkeypatch):
         else:
             compare(call, names, repeats)
     counts = report(twin)
-    assert counts.fused if device == "cuda" else any("'torch'" in r for r in counts.reasons)
+    if device != "cuda":
+        assert any("'torch'" in reason for reason in counts.reasons)
+    elif not counts.fused:  # Only the recipes of small blocks may find that no kernel pays.
+        assert norms.SMALL and any(RECORD in vars(module) for module in twin.modules())
     assert not any("kernel differs" in reason for reason in counts.reasons), counts.reasons

@@ -66,7 +66,7 @@ class TestSDXL(FamilyContract):
         rig.enable(halve_every_third, "after")
         usual = ops(rig.twin)
         monkeypatch.setattr(norms, "current_step", lambda: Step("auto"))
-        assert 0 < ops(rig.twin) < usual
+        assert ops(rig.twin) < usual
         monkeypatch.setattr(norms, "current_step", lambda: Step("auto", replayable=True))
         assert ops(rig.twin) == usual
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import modulated, per_sample
 from ditfuse.models.parts.mlp import gated_silu, is_usual, projected_gelu
-from ditfuse.models.parts.norms import norm_alone
+from ditfuse.models.parts.norms import kernel_pays, norm_alone
 from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import geglu
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
@@ -70,7 +70,8 @@ def geglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
     both = module.proj(hidden_states)
     width = both.shape[-1]
     up, gate = both.split_with_sizes((width - width // 2, width // 2), -1)  # Quicker than `chunk`.
-    return made(geglu, gate, up) if is_usual(gate) else up * module.gelu(gate)
+    pays = gate.requires_grad or kernel_pays(hidden_states)
+    return made(geglu, gate, up) if pays and is_usual(gate) else up * module.gelu(gate)
 
 
 def chunked(block: Any, mlp: nn.Module) -> Callable[[Tensor], Tensor]:
