@@ -75,11 +75,8 @@ class Patch:
         is_same = self.outline is not None and self.outline.fits(model)
         if not (is_same and (is_as_left or len(search.layer_recipes()) == self._layers)):
             self.adopt(model)
-            self.outline, self._layers, self._hooks_made = (
-                Outline(model),
-                len(search.layer_recipes()),
-                -1,
-            )
+            self.outline, self._hooks_made = Outline(model), -1
+            self._layers = len(search.layer_recipes())
         elif not is_as_left:
             self._intercept()
         transposes = any(family.dense_streams is class_of(model) for family in self.families)

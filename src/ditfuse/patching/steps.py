@@ -117,7 +117,8 @@ def run(
                 return method(module, *args, **kwargs)
             if whole:
                 patch.refresh(module)
-                checkpoint.take_over(patch.outline.parents() if gradients else ())
+                if gradients and (outline := patch.outline):
+                    checkpoint.take_over(outline.parents())
             if graphs is None or (patch.decodes and not getattr(model, "use_tiling", False)):
                 result = step(args, kwargs)
             elif whole and not patch.decodes:
