@@ -7,6 +7,7 @@ ops' references and its own convolutions. `CASES` says how many, each of 8 compa
 import contextlib
 import os
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,7 +85,13 @@ def test_patched_has_stocks_bits_and_strides(device, seed, monkeypatch):
     def compare(call, names, repeats):
         with applied(names, device):
             for _ in range(repeats):
-                got, due = (tensors_of(call(model)) for model in (twin, stock))
+                try:
+                    got = tensors_of(call(twin))
+                except RuntimeError as error:  # As FP8 does with a bias that autocast has not cast.
+                    with pytest.raises(RuntimeError, match=re.escape(str(error))):
+                        call(stock)
+                    continue
+                due = tensors_of(call(stock))
                 assert_same_bits(got, due)
                 assert [*map(real_strides, got)] == [*map(real_strides, due)]
 

@@ -13,6 +13,7 @@ from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import gated_residual, modulate, residual_modulate
 from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
+from ditfuse.runtime import trial
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_same_bits
@@ -170,6 +171,21 @@ def test_autograds_bits(name, device, dtype, backward_launches):
 def test_the_backward_kernels_pass_the_self_check(name, device):
     with counting() as tally:
         gradients(PAIRS[name][0], operands_of(device, torch.bfloat16))
+    assert (tally.fused > 1, tally.reasons) == (True, {})
+
+
+@pytest.mark.usefixtures("auto_has_kernels")
+def test_a_trial_passes_over_a_head_size_that_the_weight_rules_out(device, monkeypatch):
+    ways, make = trial._resizings, maker(device, torch.bfloat16)
+    monkeypatch.setattr(trial, "_resizings", lambda *call: reversed([*ways(*call)]))
+
+    def normed(x, w):
+        return qk_norm_rope(heads(x), heads(x.detach()), q_norm=written_out(w))[0]
+
+    operands = make(1, 9, WIDTH), make(WIDTH)
+    with counting() as tally:
+        found = gradients(normed, operands)
+    assert_same_bits(found, gradients(lambda x, w: heads(by_hand(x, w)), operands))
     assert (tally.fused > 1, tally.reasons) == (True, {})
 
 

@@ -73,11 +73,12 @@ def _attempt(call: Call, outs: Sequence[Tensor], shapes: Sequence[Shape | None])
     remaining = (shape for shape in shapes if shape is not None)
     call = with_tensors(call, lambda tensor: _resized(tensor, next(remaining)))
     try:
-        results = call.check()
-    except (ValueError, RuntimeError):  # The size that changed was tied to an option.
+        outs = [_resized(out, result.shape) for out, result in zip(outs, call.check())]
+        plan = call.plan(outs)
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, RuntimeError):  # The size that changed was tied to an option or a weight.
         return None
-    outs = [_resized(out, result.shape) for out, result in zip(outs, results)]
-    plan = call.plan(outs)
     return Trial(call, outs, plan.launch) if isinstance(plan, Plan) and plan.launch else None
 
 
