@@ -222,11 +222,10 @@ def _traffic_table(cases: dict[str, Any]) -> str:
     for name, case in cases.items():
         stock, ours, graphs = (case["contenders"][key] for key in ("stock", "ditfuse", "graphs"))
         times = f"{stock['ms']:.1f}", _timed(ours, "ms"), _timed(graphs, "ms")
-        costs = f"{graphs['warm_up_s'] - ours['warm_up_s']:.1f}", case["graph_bytes"] >> 20
         ratio = f"{graphs['ms'] / ours['ms']:.2f}"
-        rows.append([name, *times, ratio, f"{case['replayed']:.0%}", *costs])
+        rows.append([name, *times, ratio, f"{case['replayed']:.0%}", case["graph_bytes"] >> 20])
     header = ["Requests", "Stock", "ditfuse", "With graphs", "Ratio", "Steps replayed"]
-    return _table([*header, "Longer warm-up, s", "Graphs' MiB"], rows)
+    return _table([*header, "Graphs' MiB"], rows)
 
 
 def _backend_table(cases: dict[str, Any]) -> str:

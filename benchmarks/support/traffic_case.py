@@ -94,22 +94,18 @@ class TrafficCase:
     def play(self, clock: Callable[[timing.Thunk], float]) -> tuple[dict[str, Any], Any]:
         """The figures, and the model with its graphs."""
         models, same = self._models(), dict.fromkeys(("stock", "ditfuse", "graphs"), True)
-        cold, warm, results = Counter[str](), Counter[str](), list[Any]()
+        seconds, results = Counter[str](), list[Any]()
         for number, calls in enumerate(self._calls(models)):
             if number == self.warm_up:
                 report(models["graphs"], reset=True)
+                seconds.clear()
             results.clear()
             for name, call in calls.items():
-                seconds = clock(lambda call=call: results.append(call()))
-                (cold if number < self.warm_up else warm)[name] += seconds
+                seconds[name] += clock(lambda call=call: results.append(call()))
                 same[name] &= all(map(same_bits, results[-1], results[0]))
         counts = report(models["graphs"])
         contenders = {
-            name: {
-                "ms": 1e3 * warm[name] / self.requests,
-                "warm_up_s": cold[name],
-                "same_bits": own,
-            }
+            name: {"ms": 1e3 * seconds[name] / self.requests, "same_bits": own}
             for name, own in same.items()
         }
         share = counts.replayed / (self.requests * self.steps)

@@ -64,7 +64,10 @@ def test_clip(device, in_rows, name, attention, dtype, batch, autocast):
     sample = TEXT_ENCODERS[name].small()
     stock = sample.model(dtype, device)
     stock.set_attn_implementation(attention)
-    options = {"output_hidden_states": True, "output_attentions": attention == "eager"}
+    options = {"output_attentions" if attention == "eager" else "output_hidden_states": True}
     inputs = sample.inputs(7, device, batch) | options
-    assert_same(stock, patch(copy.deepcopy(stock)), inputs, autocast)
-    assert in_rows.call_count == 2
+    twin = patch(copy.deepcopy(stock))
+    with mock.patch.object(rows, "projected", side_effect=rows.projected) as without_transformers:
+        assert_same(stock, twin, inputs, autocast)
+        assert_same(stock, twin, {"input_ids": inputs["input_ids"]}, autocast)
+    assert (in_rows.call_count, without_transformers.call_count) == (4, 4 * (attention == "sdpa"))

@@ -99,10 +99,10 @@ def block(
     ):
         return Declined("it is a variant that SDXL, PixArt and DiT do not use")
     context, cross = text if block.only_cross_attention else None, block.attn2
+    is_usual = kind == "layer_norm" and attention_mask is encoder_attention_mask is context is None
+    if is_usual and not options and rows.suit(block, _BY_TOKEN, x) and _fits_rows(block, x, text):
+        return _in_rows(block, x, text)
     if kind == "layer_norm" and not kernel_pays(x):
-        is_usual = not options and attention_mask is encoder_attention_mask is context is None
-        if is_usual and rows.suit(block, _BY_TOKEN, x) and _fits_rows(block, x, text):
-            return _in_rows(block, x, text)
         y = block.norm1(x)
         x = _attended(block.attn1, y, context, attention_mask, options) + x
         if cross is not None:

@@ -1,4 +1,4 @@
-"""Sana. Its linear attention runs as stock."""
+"""Sana. Its linear attention is its own processor's."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from diffusers.models.transformers import sana_transformer as stock
 from torch import Tensor, nn
 
+from ditfuse.models.denoisers import basic
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.blocks import gated, modulated, residual_modulated
 from ditfuse.models.parts.mlp import gated_silu
@@ -39,6 +40,24 @@ def block(
     return gated(x, y.flatten(2, 3).permute(0, 2, 1), ff_gate)
 
 
+@Recipe(stock, "Attention", processors=["SanaLinearAttnProcessor2_0"], reviewed="7184bdec")
+def linear_attention(attn: Any, hidden_states: Tokens) -> Tensor:
+    """Stock's forward would inspect its processor's signature, which takes long."""
+    return attn.processor(attn, hidden_states)
+
+
+@Recipe(stock, "Attention", processors=["SanaAttnProcessor2_0"], reviewed="34a85825")
+def cross_attention(
+    attn: Any,
+    hidden_states: Tokens,
+    encoder_hidden_states: Tokens | None = None,
+    attention_mask: Tensor | None = None,
+) -> Tensor:
+    operands = attn, hidden_states, encoder_hidden_states, attention_mask
+    y = basic.attention.fused(*operands)
+    return attn.processor(*operands) if isinstance(y, Declined) else y
+
+
 @Recipe(stock, "GLUMBConv", reviewed="0ce0ec67")
 def gated_convolutions(module: Any, hidden_states: Maps) -> Tensor | Declined:
     if module.residual_connection or module.norm_type == "rms_norm":
@@ -53,4 +72,6 @@ def gated_convolutions(module: Any, hidden_states: Maps) -> Tensor | Declined:
     return module.conv_point(up * module.nonlinearity(gate))
 
 
-FAMILY = Family(blocks=[block], parts=[gated_convolutions, *shared.NORMS])
+FAMILY = Family(
+    blocks=[block], parts=[linear_attention, cross_attention, gated_convolutions, *shared.NORMS]
+)

@@ -33,12 +33,13 @@ Reviewed(nn, "LayerNorm", reviewed="9c0098cf", quickly=_layer_norm)
 Reviewed(nn, "RMSNorm", reviewed="70bf1466")
 
 
-def kernel_pays(x: Tensor) -> bool:
+def kernel_pays(x: Tensor, dearer: int = 1) -> bool:
     """Whether a kernel that saves only one pass over x is worth what it costs the host.
 
     With gradients it costs four times as much, since autograd then calls Python in both passes.
+    It is `dearer` by a factor if it rules a cheaper way out.
     """
-    if is_dynamo_compiling() or x.numel() >= SMALL * (4 if x.requires_grad else 1):
+    if is_dynamo_compiling() or x.numel() >= SMALL * dearer * (4 if x.requires_grad else 1):
         return True
     step = current_step()
     return step.replayable or step.backend != "auto"

@@ -18,7 +18,7 @@ BY_TOKEN = frozenset({nn.Linear, nn.LayerNorm, nn.Dropout, nn.ModuleList})
 
 def suit(block: Any, classes: frozenset[type], x: Tensor) -> bool:
     """It may have only those classes. Views by strides would give gradients other layouts."""
-    is_plain = not kernel_pays(x) and has_only(block, classes) and type(x) is Tensor
+    is_plain = not kernel_pays(x, dearer=2) and has_only(block, classes) and type(x) is Tensor
     return is_plain and not may_need_gradients()
 
 

@@ -1,10 +1,13 @@
 """CLIP's layers, for text and pictures. On 77 tokens, most of the gain is in spared Python."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import activations
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.clip import modeling_clip as stock
 
 from ditfuse.models.parts import rows
@@ -16,9 +19,11 @@ from ditfuse.models.text.attention import attended, by_interface
 from ditfuse.ops.activation import GELU
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
+from ditfuse.patching.fingerprint import fingerprint
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.record import collect, real
 
+_KNOWN_KEYWORDS = {"is_causal", "output_hidden_states", "return_dict"}
 _BY_TOKEN = rows.BY_TOKEN | {stock.CLIPEncoderLayer, stock.CLIPAttention, stock.CLIPMLP}
 _BY_TOKEN |= {activations.QuickGELUActivation, activations.GELUActivation}
 
@@ -27,10 +32,28 @@ def _options(attn: Any, given: dict[str, Any]) -> dict[str, Any]:
     return {"scaling": attn.scale, "dropout": attn.dropout if attn.training else 0.0, **given}
 
 
+@functools.cache
+def _is_known_sdpa() -> bool:
+    return fingerprint([sdpa_attention_forward]) in ("8d6fad23", "c94fb668")
+
+
+def _is_plain_sdpa(attend: Any, attn: Any, options: dict[str, Any]) -> bool:
+    """Whether all that transformers' function would do is to call PyTorch's."""
+    is_plain = options.keys() <= _KNOWN_KEYWORDS and type(options.get("is_causal", True)) is bool
+    return is_plain and not attn.training and attend is sdpa_attention_forward and _is_known_sdpa()
+
+
 def _attended_rows(attn: Any, x: Tensor, batch: int, mask: Any, options: dict[str, Any]) -> Tensor:
     projections = linears(x, attn.q_proj, attn.k_proj, attn.v_proj)
     heads = rows.by_head(batch, projections[0].shape[1] // attn.head_dim, *projections)
-    y, weights = by_interface(stock, attn)(real(attn), *heads, mask, **_options(attn, options))
+    attend = by_interface(stock, attn)
+    if _is_plain_sdpa(attend, attn, options):
+        q, k, v = heads
+        is_causal = options.get("is_causal", attn.is_causal) and mask is None and q.shape[2] > 1
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=attn.scale)
+        collect(attn, (), (None, None))
+        return rows.projected(lambda y: attn.out_proj(y.contiguous()), y)
+    y, weights = attend(real(attn), *heads, mask, **_options(attn, options))
     collect(attn, (), (None, weights))
     return attn.out_proj(y.reshape(x.shape[0], -1).contiguous())
 

@@ -38,7 +38,10 @@ Restatement = Callable[..., Declined | Beside | None]
 UNKNOWN_PARAMETERS = Declined("its parameters are not of a kind that the recipe knows")
 
 LARGE = 2**23
-"""Below this, a `Map` costs the host more than channels-last convolutions save the GPU."""
+"""Below this, a `Map` costs the host more than channels-last convolutions save the GPU.
+
+In a denoiser, whose other layers are short too, that holds up to twice as much.
+"""
 
 _RESTATED: dict[type, Restatement] = {}
 
@@ -93,7 +96,8 @@ def layer(
                 return Declined("it is being traced")
             if may_need_gradients():
                 return Declined(NEEDED)
-            if if_small and args[0].numel() < LARGE and not current_step().replayable:
+            step = current_step()
+            if if_small and args[0].numel() < LARGE * (1 + step.trains) and not step.replayable:
                 return if_small(module, *args, **kwargs)
             x = Map(args[0])
             if not x.suits_kernels:
