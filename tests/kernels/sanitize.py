@@ -8,7 +8,7 @@ from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.dequantise import DEQUANTISE
 from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
-from ditfuse.ops.quantise import QUANTISE
+from ditfuse.ops.quantise import QUANTISE, QuantiseCall
 from ditfuse.ops.row.modulate import modulate
 from ditfuse.runtime.choice import backend
 from tests.support.every_op import EVERY_OP, first
@@ -32,7 +32,7 @@ def _ops_of_recipes():
         data = torch.zeros(3, 5 * form.size, dtype=torch.uint8).cuda()
         DEQUANTISE((data, name, torch.bfloat16), (None,))
     for per_row in (True, False):
-        QUANTISE((noise(3, 7, 1100), per_row, 0.0, 1e30), (None, None))
+        QUANTISE(QuantiseCall(noise(3, 7, 1100), per_row, 0.0, 1e30), (None, None))
     adapters = LowRankCall(noise(37, 72), noise(37, 44), noise(72, 44), (4, 40), (1.0, 0.5))
     for factors in (None, noise(2).float()):
         LOW_RANK(adapters._replace(factors=factors), (None,))

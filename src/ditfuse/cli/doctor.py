@@ -19,7 +19,7 @@ from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import tokens_to_heads, tril
 from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
 from ditfuse.ops.norm import Norm
-from ditfuse.ops.quantise import QUANTISE
+from ditfuse.ops.quantise import QUANTISE, QuantiseCall
 from ditfuse.ops.reduction import plan_norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import modulate, residual_modulate
@@ -61,7 +61,7 @@ def _stored_weights(x: Tensor, *formats: str) -> list[Tensor]:
 
 
 def _dynamic_fp8(x: Tensor) -> list[Tensor]:
-    calls = [(x, per_row, 0.0, math.inf) for per_row in (True, False)]
+    calls = [QuantiseCall(x, per_row, 0.0, math.inf) for per_row in (True, False)]
     return [y for call in calls for y in QUANTISE(call, (None, None))]
 
 
