@@ -6,10 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from ditfuse.samples.calls import Config
 from ditfuse.samples.linears import block_linears
+
+_LIKE_FLUX = ("FluxTransformer", "Chroma", "LongCatImage", "OvisImage", "BriaFibo")
+"""Their two kinds of block differ, for attention's backward pass, only in the gradient's strides.
+
+PyTorch 2.11 would run both by the plan that cuDNN made for the first, and read past the gradient.
+"""
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def with_trainable_lora(model: Any, dtype: torch.dtype = torch.float32, **options: Any) -> None:
@@ -29,7 +37,8 @@ def trained(model: nn.Module) -> list[nn.Parameter]:
 
 def gradients(model: nn.Module, inputs: Config, weights: list[nn.Parameter]) -> list[Tensor]:
     """A forward pass under autocast and its backward pass. The loss is the prediction's energy."""
-    with torch.enable_grad():
+    is_like_flux = type(model).__name__.startswith(_LIKE_FLUX)
+    with torch.enable_grad(), sdpa_kernel(_NOT_CUDNN) if is_like_flux else contextlib.nullcontext():
         with torch.autocast(weights[0].device.type, torch.bfloat16, weights[0].is_cuda):
             predictions = tree_leaves(model(**inputs))
         loss = torch.stack([y.float().square().mean() for y in predictions]).sum()
