@@ -75,7 +75,8 @@ def store(operand: tl.tuple, tile: tl.tuple, values: tl.tensor) -> None:
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Has the cache fetch the 32 bytes around each, and waits for nothing."""
-    if COMPILED and cuda_capability_geq(8):
+    # On Blackwell, the addresses would make GroupNorm's kernel spill.
+    if COMPILED and cuda_capability_geq(8) and not cuda_capability_geq(10):
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
             "=r,l",
