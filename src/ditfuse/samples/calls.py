@@ -57,13 +57,18 @@ def flux2(make: Maker, config: Any) -> Config:
     }
 
 
-def flux(make: Maker, config: Any) -> Config:
+def flux_like(make: Maker, config: Any) -> Config:
     return {
         "hidden_states": make.tokens(config.in_channels),
         "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "pooled_projections": make.noise(config.pooled_projection_dim),
         "img_ids": make.ids(*make.grid),
         "txt_ids": make.ids(make.text, 1, 1),
+    }
+
+
+def flux(make: Maker, config: Any) -> Config:
+    return flux_like(make, config) | {
+        "pooled_projections": make.noise(config.pooled_projection_dim),
         "guidance": make.constant(3.5),
     }
 
@@ -185,13 +190,8 @@ def flux3(make: Maker, config: Any) -> Config:
 
 def chroma(make: Maker, config: Any) -> Config:
     pictures = torch.ones(make.batch, math.prod(make.grid), device=make.device)
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "img_ids": make.ids(*make.grid),
-        "txt_ids": make.ids(make.text, 1, 1),
-        "attention_mask": torch.cat([make.text_mask(), pictures], 1).to(make.dtype),
-    }
+    mask = torch.cat([make.text_mask(), pictures], 1).to(make.dtype)
+    return flux_like(make, config) | {"attention_mask": mask}
 
 
 def wan_vace(make: Maker, config: Any) -> Config:
@@ -216,15 +216,6 @@ def cosmos(make: Maker, config: Any) -> Config:
         "hidden_states": make.video(config.in_channels),
         "encoder_hidden_states": make.noise(make.text, config.text_embed_dim),
         "timestep": make.constant(0.5).to(make.dtype),
-    }
-
-
-def flux_like(make: Maker, config: Any) -> Config:
-    return {
-        "hidden_states": make.tokens(config.in_channels),
-        "encoder_hidden_states": make.noise(make.text, config.joint_attention_dim),
-        "img_ids": make.ids(*make.grid),
-        "txt_ids": make.ids(make.text, 1, 1),
     }
 
 

@@ -15,7 +15,7 @@ from ditfuse.samples.linears import block_linears
 _LIKE_FLUX = ("FluxTransformer", "Chroma", "LongCatImage", "OvisImage", "BriaFibo")
 """Their two kinds of block differ, for attention's backward pass, only in the gradient's strides.
 
-PyTorch 2.11 would run both by the plan that cuDNN made for the first, and read past the gradient.
+Older releases of PyTorch run both by cuDNN's plan for the first, which reads past the gradient.
 """
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -24,6 +24,16 @@ def pixels(device):
     return {"pixel_values": torch.randn(1, 3, 4, 4, device=device, dtype=torch.bfloat16)}
 
 
+def prompt_with_patches(device):
+    ids = torch.tensor([[1, 259, 259, 2, 3]], device=device)
+    picture = {
+        "pixel_values": torch.randn(8, 24, device=device),
+        "image_grid_thw": torch.tensor([[1, 2, 4]], device=device),
+        "mm_token_type_ids": (ids == 259).int(),
+    }
+    return ids, picture
+
+
 def assert_fused_inside(cls, config, ids, more):
     stock = seeded(lambda: cls(config), torch.bfloat16, ids.device)
     twin = patch(copy.deepcopy(stock))
@@ -66,12 +76,7 @@ class TestQwen3VL(LayersContract):
         config = transformers.Qwen3VLConfig(
             text_config=self.sample.small().config, vision_config=vision, image_token_id=259
         )
-        ids = torch.tensor([[1, 259, 259, 2, 3]], device=device)
-        picture = {
-            "pixel_values": torch.randn(8, 24, device=device),
-            "image_grid_thw": torch.tensor([[1, 2, 4]], device=device),
-            "mm_token_type_ids": (ids == 259).int(),
-        }
+        ids, picture = prompt_with_patches(device)
         assert_fused_inside(transformers.Qwen3VLForConditionalGeneration, config, ids, picture)
 
 
@@ -86,12 +91,7 @@ class TestQwen25VL(LayersContract):
         config = transformers.Qwen2_5_VLConfig(
             text_config=self.sample.small().config, vision_config=vision, image_token_id=259
         )
-        ids = torch.tensor([[1, 259, 259, 2, 3]], device=device)
-        picture = {
-            "pixel_values": torch.randn(8, 24, device=device),
-            "image_grid_thw": torch.tensor([[1, 2, 4]], device=device),
-            "mm_token_type_ids": (ids == 259).int(),
-        }
+        ids, picture = prompt_with_patches(device)
         assert_fused_inside(transformers.Qwen2_5_VLForConditionalGeneration, config, ids, picture)
 
 

@@ -19,6 +19,7 @@ from ditfuse.ops.low_rank import (
 )
 from ditfuse.patching import autocast
 from ditfuse.patching.recomputation import saves_through_hooks
+from ditfuse.patching.replay.adapters import NUMBERS
 from ditfuse.patching.skipping import may_skip
 from ditfuse.runtime.step import current_step
 
@@ -72,7 +73,7 @@ def adapted(layer: Any, name: str, x: Tensor) -> Tensor | None:
         and type(weight) is type(a) is type(b) is nn.Parameter
         and weight.dtype is dtype
         and dtype.itemsize == 2
-        and type(scaling) in (float, int)
+        and type(scaling) in NUMBERS
         and down.bias is up.bias is None
         and (a.requires_grad and b.requires_grad and not weight.requires_grad)
         and (bias is None or (bias.dtype is dtype and not bias.requires_grad))

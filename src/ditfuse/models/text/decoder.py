@@ -144,12 +144,11 @@ def _is_tanh_gelu(module: Any) -> bool:
 
 
 def mlp(module: Any, x: Floats) -> Tensor | Declined:
-    is_silu = may_skip(module.act_fn, activations.SiLUActivation)
-    if not (is_silu or _is_tanh_gelu(module.act_fn)):
-        return Declined("its activation has a hook, or is neither SiLU nor GELU")
-    if is_silu:
+    if may_skip(module.act_fn, activations.SiLUActivation):
         return swiglu_mlp(x, module.gate_proj, module.up_proj, module.down_proj)
-    return module.down_proj(gated_gelu(*linears(x, module.gate_proj, module.up_proj)))
+    if _is_tanh_gelu(module.act_fn):
+        return module.down_proj(gated_gelu(*linears(x, module.gate_proj, module.up_proj)))
+    return Declined("its activation has a hook, or is neither SiLU nor GELU")
 
 
 def _rotated(stock: Any, heads: Stream, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
