@@ -134,7 +134,8 @@ def _attempt(
     differs = getattr(recipe.owner, recipe.method) is not recipe.sole and (
         recipe.differs(module) if recipe.methods else recipe.outdated()
     )
-    is_known = module.__class__ is recipe.stock_class or recipe.inherited
+    # To the Dynamo of torch 2.11, the `__class__` of a class that is allowed in graphs is another.
+    is_known = type(module) is recipe.stock_class or recipe.inherited
     if differs or not (is_known or class_of(module) is recipe.stock_class):
         return Declined("its code differs from the code that the recipe restates")
     transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
