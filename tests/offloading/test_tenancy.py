@@ -10,6 +10,7 @@ import torch
 from diffusers.hooks import apply_first_block_cache, apply_group_offloading
 from torch import nn
 
+from ditfuse.models.parts import norms
 from ditfuse.offloading import host, weights
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.forwards import MARK
@@ -54,7 +55,8 @@ _ALL = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in _USUAL else pytest.mark.slow) for name in _ALL]
 )
-def test_each_family_has_the_bits_of_the_resident_model(name, device):
+def test_each_family_has_the_bits_of_the_resident_model(name, device, monkeypatch):
+    monkeypatch.setattr(norms, "SMALL", 0)
     steps = Steps(_ALL[name], device, blocks=0 if name == "sdxl" else 6)
     steps.assert_same()
     counts = report(steps.ours)
@@ -73,7 +75,8 @@ def test_a_streamed_vae(name, device):
     z, x = (noise(own, torch.bfloat16, device) for own in (sample.latent_shape, sample.pixel_shape))
     for _ in range(2):
         assert_same_bits(ours.decode(z).sample, stock.decode(z).sample)
-        assert_same_bits(*(vae.encode(x).latent_dist.parameters for vae in (ours, stock)))
+        codes = [vae.encode(x)[0] for vae in (ours, stock)]  # Most are distributions.
+        assert_same_bits(*(getattr(code, "parameters", code) for code in codes))
     assert tenancy_of(ours).tenant.cargo.slots
 
 

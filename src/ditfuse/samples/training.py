@@ -15,7 +15,7 @@ from ditfuse.samples.linears import block_linears
 _LIKE_FLUX = ("FluxTransformer", "Chroma", "LongCatImage", "OvisImage", "BriaFibo")
 """Their two kinds of block differ, for attention's backward pass, only in the gradient's strides.
 
-Older releases of PyTorch run both by cuDNN's plan for the first, which reads past the gradient.
+PyTorch 2.11 runs both by cuDNN's plan for the first, so a stock model reads past the gradient.
 """
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -51,6 +51,11 @@ class TestZImageControlNet(RelativeContract):
     capturable = fuses_whole_model = cacheable = False
     test_layerwise_fp8_casting = None  # Stock's timestep embedder fails under it.
 
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    def test_autocast(self, device, dtype):
+        """Stock fails under an autocast to another dtype than its weights'."""
+        super().test_autocast(device, dtype, dtype, widens_rms=True)
+
     def with_heads(self, sample, choose):
         heads = choose([1, 2, 3])
         return sample.with_config(n_heads=heads, n_kv_heads=heads, dim=128 * heads)

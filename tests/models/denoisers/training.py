@@ -65,6 +65,8 @@ class TrainingContract:
     def test_each_variant_with_the_transposed_gradients_of_plain_attention(self, device):
         for variant in self.variants:
             sample = self.sample.small().shallow(2).with_config(**variant)
+            # With so many tokens, the order of a CPU's sums too depends on that of the axes.
+            sample = dataclasses.replace(sample, text=136)
             if variant.get("zero_cond_t"):
                 sample = dataclasses.replace(sample, grid=(2, *sample.grid[1:]))
             rig = Rig(sample, device, FP32)

@@ -34,11 +34,11 @@ def prompt_with_patches(device):
     return ids, picture
 
 
-def assert_fused_inside(cls, config, ids, more):
+def assert_fused_inside(cls, config, ids, more, left=()):
     stock = seeded(lambda: cls(config), torch.bfloat16, ids.device)
     twin = patch(copy.deepcopy(stock))
     assert_same(stock, twin, input_ids=ids, **more)
-    assert report(twin).reasons == {}
+    assert report(twin).reasons.keys() <= {*left}
 
 
 class TestQwen3(LayersContract):
@@ -156,4 +156,6 @@ class TestGemma3(LayersContract):
         ids = torch.tensor([[1, 259, 259, 259, 259, 2]], device=device)
         picture = pixels(device) | {"token_type_ids": (ids == 259).int()}
         cls = transformers.Gemma3ForConditionalGeneration
-        assert_fused_inside(cls, config, ids, picture)
+        # Its projector gives a norm transposed patches.
+        why = "PyTorch takes the mean of a strided axis in another order, so it does the norm"
+        assert_fused_inside(cls, config, ids, picture, left=[f"modulate: {why}"])

@@ -60,7 +60,7 @@ def norms(
 
 def _queries_and_keys(attn: Any, heads: Stream, words: int, tables: Tables) -> list[Tensor]:
     """As `[B, H, S, d]`, the order in memory in which stock's norms leave them."""
-    q, k, v, q_norm, k_norm, _ = heads
+    q, k, v, q_norm, k_norm = heads[:5]
     video = Stream(q[:, words:], k[:, words:], v, q_norm, k_norm, real_rope(tables, q))
     dtype = video.result_dtype() if q_norm and k_norm else None
     if not (dtype and q_norm and k_norm and q_norm.kind == k_norm.kind == "layer"):

@@ -177,7 +177,7 @@ def attention(
 
 def _video_turns(both: Stream, rope: Rope | None, split: int) -> Heads:
     """One projection serves both streams, but only the video's tokens are rotated."""
-    q, k, v, q_norm, k_norm, _ = both
+    q, k, v, q_norm, k_norm = both[:5]
     parts = (slice(split), rope), (slice(split, None), None)
     # At other head sizes, PyTorch's order for a norm can depend on how many tokens it is given.
     dtype = both._replace(rope=rope).result_dtype()

@@ -103,7 +103,7 @@ def feed_forward(module: Any, hidden_states: Floats) -> Tensor | Declined:
 
 def _after_cache(own: Stream, cached_k: Tensor, cached_v: Tensor) -> Heads:
     """k and v are written straight to their place behind the cached ones."""
-    q, k, v, q_norm, k_norm, rope = own
+    q, k, v, q_norm, k_norm, rope, _ = own
     (batch, tokens, *heads), known = k.shape, cached_k.shape[1]
     alike = all(
         (x.shape, x.dtype) == ((batch, known, *heads), k.dtype) for x in (cached_k, cached_v)

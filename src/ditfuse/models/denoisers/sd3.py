@@ -97,7 +97,7 @@ def attention(
         heads = queries_and_keys(own)
     else:
         added = split(project_added(attn, text), attn.norm_added_q, attn.norm_added_k)
-        heads = joint(own, added, head_major=True)
+        heads = joint(own, added)
         del added
     q, k, v = (x.transpose(1, 2) for x in heads)
     del own, heads

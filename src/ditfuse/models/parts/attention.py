@@ -20,6 +20,8 @@ from ditfuse.runtime.step import may_need_gradients
 PROJECTIONS = ["_get_qkv_projections", "_get_projections"]
 """What `project` and `project_added` restate in the files of FLUX's generations."""
 
+CUDNN_BACKWARD = "ScaledDotProductCudnnAttentionBackward0"
+
 Tables = Sequence[Tensor] | None
 Heads = tuple[Tensor, Tensor, Tensor]
 """q, k and v, each `[B, S, H, d]`."""
@@ -34,10 +36,12 @@ class Stream(NamedTuple):
     q_norm: Norm | None
     k_norm: Norm | None
     rope: Rope | None = None
+    head_major: bool = False
+    """Stock gives its norms `[B, H, S, d]`."""
 
     def result_dtype(self) -> torch.dtype | None:
         """That of q and k after their norms, if one kernel can take them both."""
-        q, k, _, q_norm, k_norm, rope = self
+        q, k, _, q_norm, k_norm, rope, _ = self
         own, other = q.shape, k.shape  # They may differ in their number of heads.
         alike = own == other or (own[0], own[1], own[3]) == (other[0], other[1], other[3])
         if not (alike and q.dtype == k.dtype and _fits(rope, q)):
@@ -69,7 +73,7 @@ def stream(
     q = q if q_norm or q_module is None else called(q_module, q, head_major)
     k_norm = None if k_module is None else fusable(k_module, k)
     k = k if k_norm or k_module is None else called(k_module, k, head_major)
-    return Stream(q, k, v, q_norm, k_norm, rope)
+    return Stream(q, k, v, q_norm, k_norm, rope, head_major)
 
 
 def across_heads(module: nn.Module, x: Tensor, heads: int) -> tuple[Tensor, Norm | None]:
@@ -92,14 +96,17 @@ def normalised(x: Tensor, norm: Norm | None) -> Tensor:
     return scaled(x if norm.width == x.shape[-1] else x.flatten(-2), norm=norm).view(x.shape)
 
 
-def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = True) -> Tensor:
+def rotated(
+    x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = True, head_major: bool = False
+) -> Tensor:
     """`rope(norm(x))` for any operands. Most models rotate `x.float()`, and some `x` itself."""
-    if rope is None:
-        return normalised(x, norm)
-    if _fits(rope, x):
-        call = head_fields(x, None, None, norm, None, rope, normalised_dtype(x.dtype, norm))
+    if (rope or (norm and head_major)) and _fits(rope, x):
+        dtype = normalised_dtype(x.dtype, norm)
+        call = head_fields(x, None, None, norm, None, rope, dtype, head_major)
         return APPLY_ROPE(call, (None,))[0]
     x = normalised(x, norm)
+    if rope is None:
+        return x
     if rope.cos.ndim > 2 and x.shape[0] == 1:
         x = x.expand(rope.cos.shape[0], -1, -1, -1)
     wide = x.float() if in_fp32 and x.dtype == torch.float64 else x  # Others are promoted.
@@ -109,11 +116,13 @@ def rotated(x: Tensor, norm: Norm | None, rope: Rope | None, in_fp32: bool = Tru
 
 def queries_and_keys(part: Stream, in_fp32: bool = True) -> Heads:
     """One stream's normalised and rotated q and k, and its v."""
-    q, k, v, q_norm, k_norm, rope = part
+    q, k, v, q_norm, k_norm, rope, head_major = part
     if dtype := part.result_dtype():
-        q, k = QK_NORM_ROPE(head_fields(q, k, None, q_norm, k_norm, rope, dtype), (None, None))
+        call = head_fields(q, k, None, q_norm, k_norm, rope, dtype, head_major)
+        q, k = QK_NORM_ROPE(call, (None, None))
         return q, k, v
-    return rotated(q, q_norm, rope, in_fp32), rotated(k, k_norm, rope, in_fp32), v
+    options = rope, in_fp32, head_major
+    return rotated(q, q_norm, *options), rotated(k, k_norm, *options), v
 
 
 def _alike(first: Stream, second: Stream) -> bool:
@@ -134,19 +143,19 @@ def _split_rope(cos: Tensor, sin: Tensor, first: int) -> tuple[Rope, Rope]:
     return Rope(cos[:first], sin[:first]), Rope(cos[first:], sin[first:])
 
 
-def _concatenated(first: Stream, second: Stream, head_major: bool) -> list[Tensor]:
+def _concatenated(first: Stream, second: Stream) -> list[Tensor]:
     """Attention lays its gradients out as its inputs are, so these have stock's order of axes."""
     pairs = zip(queries_and_keys(first), queries_and_keys(second))
-    if head_major:
+    if first.head_major:
         return [torch.cat([x.transpose(1, 2) for x in pair], 2).transpose(1, 2) for pair in pairs]
     return [torch.cat(pair, 1) for pair in pairs]
 
 
-def joint(first: Stream, second: Stream, tables: Tables = None, head_major: bool = False) -> Heads:
+def joint(first: Stream, second: Stream, tables: Tables = None) -> Heads:
     """Two streams' tokens in turn, each written straight to its place. `tables` turn them all."""
     dtype = first.result_dtype()
     if not (dtype and dtype == second.result_dtype() and _alike(first, second)):
-        q, k, v = _concatenated(first, second, head_major)
+        q, k, v = _concatenated(first, second)
         rope = None if tables is None else Rope(tables[0], tables[1])
         return rotated(q, None, rope), rotated(k, None, rope), v
 
@@ -155,7 +164,7 @@ def joint(first: Stream, second: Stream, tables: Tables = None, head_major: bool
     ropes = (first.rope, second.rope) if tables is None else reused(_split_rope, tables, tokens)
     if may_need_gradients():
         first, second = first._replace(rope=ropes[0]), second._replace(rope=ropes[1])
-        q, k, v = _concatenated(first, second, head_major)
+        q, k, v = _concatenated(first, second)
         return q, k, v
     q, v = first.q.new_empty(shape, dtype=dtype), first.v.new_empty(shape)
     k = q.new_empty(shape)
@@ -194,6 +203,21 @@ def mask_by_head(attn: Any, mask: Tensor | None, context: Tensor) -> Tensor | No
     return prepared.view(batch, attn.heads, -1, prepared.shape[-1])
 
 
+def _by_token(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    dy, *rest = gradients
+    return dy if dy is None else dy.transpose(1, 2).contiguous().transpose(1, 2), *rest
+
+
+def _keep_cudnn_to_one_layout(result: Any) -> None:
+    """PyTorch 2.11 runs cuDNN's backward pass by the strides of the first gradient that it met.
+
+    A single block of FLUX gives a slice of a wider one, and stock then gets wrong gradients.
+    """
+    for node, _ in result.grad_fn.next_functions:
+        if type(node).__name__ == CUDNN_BACKWARD:
+            node.register_prehook(_by_token)
+
+
 def attend(
     stock: Any,
     attn: Any,
@@ -213,6 +237,8 @@ def attend(
         backend=processor._attention_backend,
         parallel_config=processor._parallel_config if parallel else None,
     )
+    if result.requires_grad:
+        _keep_cudnn_to_one_layout(result)
     result = result.flatten(2, 3)
     return result if result.dtype == q.dtype else result.to(q.dtype)
 

@@ -153,7 +153,7 @@ def mlp(module: Any, x: Floats) -> Tensor | Declined:
 
 def _rotated(stock: Any, heads: Stream, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """q and k as `[B, H, S, d]`."""
-    q, k, v, q_norm, k_norm, _ = heads
+    q, k, v, q_norm, k_norm = heads[:5]
     (batch, tokens, _, size), rope = q.shape, Rope(cos, sin, "half")
     usual = cos.shape == sin.shape in ((1, tokens, size), (batch, tokens, size))
     dtype = Stream(q, k, v, q_norm, k_norm, rope).result_dtype() if usual else None

@@ -39,6 +39,7 @@ class HeadBackward(NamedTuple):
     dtype: torch.dtype | None = None  # That of x.
     for_weight: bool = False  # A second result is the weight's gradient, before its sum.
     like_dy: bool = False  # The norm's gradient has dy's order of axes, which decides its sums'.
+    head_major: bool = False
 
     def labels(self) -> Sequence[str]:
         return "dy", "x", "rope.cos", "rope.sin", "norm.weight", "norm.bias"
@@ -67,7 +68,10 @@ class HeadBackward(NamedTuple):
             return [dy]
         rows = norm_rows(x, norm)
         dy = (dy if self.like_dy else dy.contiguous()).to(dtype).reshape(rows.shape)
-        return [y.view(x.shape) for y in norm_gradients(rows, norm, dy, for_weight=self.for_weight)]
+        axes = (1, 2) if self.head_major else (0, 0)
+        rows, dy = rows.transpose(*axes), dy.transpose(*axes)
+        gradients = norm_gradients(rows, norm, dy, for_weight=self.for_weight)
+        return [y.transpose(*axes).view(x.shape) for y in gradients]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
         from ditfuse.kernels.head_backward import head_backward_kernel
@@ -110,7 +114,7 @@ class _Stream:
         self._options = (
             *(call.pairing, call.rotary_dim, call.rounding),
             *(getattr(call, f"{name}_{field}") for field in ("kind", "eps", "rounding", "width")),
-            *(x.dtype, for_weight, self._like_dy),
+            *(x.dtype, for_weight, self._like_dy, call.head_major and self._like_dy),
         )
 
     def __call__(self, saved: Saved, dy: Tensor) -> dict[str, Tensor]:

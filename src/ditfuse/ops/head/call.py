@@ -54,6 +54,7 @@ def head_fields(
     k_norm: Norm | None = None,
     rope: Rope | None = None,
     dtype: torch.dtype | None = None,
+    head_major: bool = False,
 ) -> Fields:
     """The fields of a `HeadCall`. Only this function knows their order; `row_fields` says why."""
     q_weight, q_bias, q_kind, q_eps, q_rounding, q_width = (
@@ -74,6 +75,7 @@ def head_fields(
     return (
         q, k, cos, sin, q_weight, q_bias, k_weight, k_bias, pairing, rotary_dim, rounding,
         q_kind, q_eps, q_rounding, k_kind, k_eps, k_rounding, dtype, q_width, k_width, v,
+        head_major,
     )  # fmt: skip
 
 

@@ -34,6 +34,7 @@ class HeadFields(NamedTuple):
     q_width: int | None = None
     k_width: int | None = None
     v: Tensor | None = None  # Copied to a third result, which saves a joint attention a launch.
+    head_major: bool = False  # Stock normalises `[B, H, S, d]`, by which a gradient's sums go.
 
     @property
     def rope(self) -> Rope | None:
