@@ -62,6 +62,11 @@ def test_results_are_the_callers_to_keep_with_stocks_type_and_strides(pair):
     assert_same_bits(kept.sample, expected.sample)
 
 
+class Negated(nn.RMSNorm):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 CHANGES = {
     "a LoRA": lambda m: add_lora(m, "other", rank=4),
     "its scale": lambda m: m.set_adapters("default", 0.5),
@@ -73,6 +78,7 @@ CHANGES = {
     "its strides": lambda m: setattr(w := attention(m).to_k.weight, "data", w.data.t()),
     "a parameter": lambda m: setattr(m.proj_out, "weight", nn.Parameter(-m.proj_out.weight)),
     "a module": lambda m: setattr(attention(m), "norm_q", nn.Identity()),
+    "its class": lambda m: setattr(attention(m).norm_k, "__class__", Negated),
     "a number": lambda m: setattr(attention(m).norm_k, "eps", 0.5),
     "a hook": lambda m: attention(m).register_forward_hook(lambda _, x, y: (2 * y[0], y[1])),
     "a block less": lambda m: m.single_transformer_blocks.pop(0),
@@ -89,6 +95,7 @@ def test_a_replay_is_never_stale(pair, change):
     assert pair.steps(4) == {
         "a weight's values": 4,
         "a hook": 0,
+        "its class": 0,
         "its scale": 4,
         "its switch": 2,
     }.get(change, 1)

@@ -54,17 +54,17 @@ def _is_same_number(now: object, then: object) -> bool:
     return type(now) in _NUMBERS and (type(now), repr(now)) == (type(then), repr(then))
 
 
-class _Code:
-    """Classes' attributes and files' names: thousands, which are read only after a write to one."""
+class _Still:
+    """Plain attributes and files' names: thousands, which are read only after a write to one."""
 
-    def __init__(self, classes: list[dict[str, Any]], names: list[Lookup]) -> None:
-        self._classes, self._names = classes, names
-        self._dicts = [*classes, *{id(space): space for space, _ in names}.values()]
+    def __init__(self, whole: list[dict[str, Any]], names: list[Lookup]) -> None:
+        self._whole, self._names = whole, names
+        self._dicts = [*whole, *{id(space): space for space, _ in names}.values()]
         self._versions, self._items = [*map(guards.dict_version, self._dicts)], self._contents()
 
     def _contents(self) -> list[object]:
-        attributes = itertools.chain.from_iterable(map(dict.values, self._classes))
-        return [*attributes, *itertools.starmap(dict.get, self._names)]
+        attributes = itertools.chain.from_iterable(map(dict.values, self._whole))
+        return [*map(len, self._whole), *attributes, *itertools.starmap(dict.get, self._names)]
 
     def holds(self) -> bool:
         versions = [*map(guards.dict_version, self._dicts)]
@@ -86,8 +86,10 @@ class _Search:
         self.views: list[Collection[object]] = []
         """Each container, or a live view of its values."""
         self.modules: list[nn.Module] = []
-        self.classes: list[dict[str, Any]] = []
-        """The attributes of each class that holds no tensor or module."""
+        self.objects: list[object] = []
+        """All others that have attributes."""
+        self.still: list[dict[str, Any]] = []
+        """The dicts that hold no tensor or module, and nothing that an equal list may replace."""
         self.free: dict[int, list[int]] = {}
         """By the id of a view, its places that a LoRA's selection or scale may change."""
         self._seen = {id(model)}
@@ -110,7 +112,7 @@ class _Search:
             if any(map(_is_state, vars(base).values())):
                 self.views.append(vars(base).values())
             elif base.__flags__ & _HEAP_TYPE:
-                self.classes += gc.get_referents(vars(base))  # The dict behind that proxy.
+                self.still += gc.get_referents(vars(base))  # The dict behind that proxy.
             if base.__module__.startswith(LIBRARIES):
                 self._descend_all(own for own in vars(base).values() if type(own) is dict)
 
@@ -131,31 +133,39 @@ class _Search:
         elif isinstance(item, nn.Module):
             self.modules.append(item)
             self._watch_class(type(item))
-            self.views.append(vars(item).values())
             skipped = _IDLE_IN_A_FORWARD
             if is_lora(item):
                 self._watch_lora(vars(item))
                 skipped = skipped | {*SELECTING, "scaling"}
+            else:
+                self._watch(vars(item), descend=False)
             self._descend_all(v for k, v in vars(item).items() if k not in skipped)
         else:
             if isinstance(item, (dict, list, set, tuple)):
-                self._watch(item.values() if isinstance(item, dict) else item)
+                self._watch(item)
+            self.objects += [item] * (own is not None)
             if own is not None and home.startswith(LIBRARIES):  # A config is a dict as well.
                 self._watch_class(type(item))
-                self._watch(own.values())
+                self._watch(own)
             elif own:
-                self.views.append(own.values())
+                self._watch(own, descend=False)
 
     def _watch_lora(self, own: dict[str, Any]) -> None:
-        self.free[id(self.views[-1])] = [*map([*own].index, SELECTING)]
+        self.views.append(attributes := own.values())
+        self.free[id(attributes)] = [*map([*own].index, SELECTING)]
         self.views += [own["scaling"].keys(), scalings := own["scaling"].values()]
         self.free[id(scalings)] = [
             at for at, value in enumerate(scalings) if type(value) in NUMBERS
         ]
 
-    def _watch(self, view: Collection[object]) -> None:
-        self.views.append(view)
-        self._descend_all(view)
+    def _watch(self, container: Collection[Any], descend: bool = True) -> None:
+        view = container.values() if isinstance(container, dict) else container
+        is_plain = type(container) is dict or (isinstance(container, dict) and not container)
+        if is_plain and not any(_is_state(item) or type(item) is list for item in view):
+            self.still.append(container)  # type: ignore[arg-type]
+        else:
+            self.views.append(view)
+        self._descend_all(view if descend else ())
 
 
 class Snapshot:
@@ -167,7 +177,7 @@ class Snapshot:
         self.has_embeddings = any(isinstance(part, nn.Embedding) for part in model.modules())
         self._globals = [(space, name) for space, name in found.lookups if _is_state(space[name])]
         others = [(space, name) for space, name in found.lookups if not _is_state(space[name])]
-        self._code = _Code(found.classes, others)
+        self._still = _Still(found.still, others)
         self._sizes, self.adapters = self._present_sizes(model), Adapters(model)
         starts = itertools.accumulate(self._sizes)
         self._free = {
@@ -202,6 +212,12 @@ class Snapshot:
         self._storages = [weakref.ref(storage, on_loss) for storage in storages]
         self._memory = [*map(UntypedStorage.data_ptr, storages)]
         self._modules = [weakref.ref(module, on_loss) for module in found.modules]
+        self._objects = found.objects
+        self._classes = self._present_classes(model)
+
+    def _present_classes(self, model: nn.Module) -> list[type]:
+        modules = map(weakref.ref.__call__, self._modules)
+        return [type(model), *map(type, modules), *map(type, self._objects)]
 
     def _present_sizes(self, model: nn.Module) -> list[int]:
         return [len(_attributes(model)), *map(len, self._views)]
@@ -226,7 +242,9 @@ class Snapshot:
         return [*map(UntypedStorage.data_ptr, storages)] == self._memory
 
     def holds(self, model: nn.Module) -> bool:
-        if not self._code.holds() or self._present_sizes(model) != self._sizes:
+        if not self._still.holds() or self._present_sizes(model) != self._sizes:
+            return False
+        if self._present_classes(model) != self._classes:
             return False
         items = self._contents(model)
         differs = bytes(map(is_not, items, self._items))
