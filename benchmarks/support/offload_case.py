@@ -44,6 +44,7 @@ def _host_bytes() -> int:
 def _start_anew() -> int:
     """Gives what is still reserved."""
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # Each would hold on to a segment of the last contender.
     torch.cuda.empty_cache()
     torch._C._host_emptyCache()
     torch.cuda.reset_peak_memory_stats()

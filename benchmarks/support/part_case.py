@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
-from benchmarks.support.step_case import profile
+from benchmarks.support.step_case import HOST_BOUND_ROUNDS, profile
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.evidence import same_bits
@@ -167,5 +167,5 @@ def prompting(sample: TextEncoder, **options: Any) -> PartCase:
         f"{sample.title}, {sample.tokens} tokens",
         lambda: sample.model(torch.bfloat16, "cuda"),
         lambda model: model(**inputs(), return_dict=False),
-        rounds=15,
+        rounds=HOST_BOUND_ROUNDS,
     )

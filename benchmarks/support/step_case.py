@@ -18,7 +18,7 @@ from ditfuse.runtime.backlog import PATIENCE
 from ditfuse.runtime.evidence import same_bits
 from ditfuse.samples.denoisers import Sample
 
-HOST_BOUND_ROUNDS = 15  # A host's speed varies far more than a GPU's.
+HOST_BOUND_ROUNDS = 25  # A host's speed varies far more than a GPU's.
 
 _KINDS = {  # The first pattern that a kernel's name matches. All others are glue.
     "glue": re.compile(

@@ -58,7 +58,7 @@ class Cargo:
         """The first stays in the trunk: it hides the first upload, and step caches look into it."""
         return weights.blocks_of(model)[1:] if weights.size_of(model) > self._whole else []
 
-    @weights.as_memory()
+    @weights.as_memory
     def changed(self, model: nn.Module) -> list[Parcel]:
         """Gives each parcel its present tensors, and lists those that must be packed anew."""
         found = {own: weights.tensors_of(block) for block, own in self.blocks.items()}

@@ -134,7 +134,7 @@ class Parcel:
             return places == self.image.homes.keys()
         return places == set().union(*(home.places for home in self.homes))
 
-    @as_memory()
+    @as_memory
     def pack(self) -> None:
         """Brings all home. No home is overwritten for that, since a user may have kept a view."""
         self.recall()
@@ -160,13 +160,13 @@ class Parcel:
         for home, start in self._stretches():
             yield from home.copies(buffer[start : start + home.nbytes])
 
-    @as_memory()
+    @as_memory
     def send(self, buffer: Tensor | None = None) -> None:
         """Starts its upload, to that buffer or to a new one."""
         buffer = self.link.allocate(self.nbytes) if buffer is None else buffer[: self.nbytes]
         self.image = Image(buffer, self.link.upload(self._copies(buffer)))
 
-    @as_memory()
+    @as_memory
     def point_to_image(self) -> None:
         image = self.image
         assert image is not None
@@ -181,7 +181,7 @@ class Parcel:
         image.has_changed = None
         self._point(image.views)
 
-    @as_memory()
+    @as_memory
     def arrive(self) -> None:
         """From here on, work on the current stream may use the image."""
         image = self.image
@@ -189,14 +189,14 @@ class Parcel:
             self.link.wait_for(image.uploaded, image.buffer)
             image.checksum = checksum(image.buffer)
 
-    @as_memory()
+    @as_memory
     def check(self) -> None:
         """Asks the device whether the image has changed, and does not wait for the answer."""
         image = self.image
         if image is not None and image.checksum is not None and image.has_changed is None:
             image.has_changed = self.link.answer((checksum(image.buffer) != image.checksum).any())
 
-    @as_memory()
+    @as_memory
     def leave_slot(self, present: Iterable[Tensor]) -> None:
         """Points home ahead of `recall`, and copies what a forward has made from the image."""
         assert self.image is not None
@@ -207,7 +207,7 @@ class Parcel:
                 tensor.data = tensor.clone()
         self.check()
 
-    @as_memory()
+    @as_memory
     def recall(self) -> None:
         """Writes the image home if it has changed, and gives it up."""
         if (image := self.image) is None:
@@ -220,11 +220,11 @@ class Parcel:
         self._point(image.homes)
         self.image = None
 
-    @as_memory()
+    @as_memory
     def addresses(self) -> list[tuple[Tensor, int]]:
         return [*zip(self.tensors, map(Tensor.data_ptr, self.tensors))]
 
-    @as_memory()
+    @as_memory
     def reclaim(self, addresses: list[tuple[Tensor, int]]) -> None:
         """Takes back the tensors that a forward has moved, as layerwise casting does each time."""
         for tensor, address in addresses:

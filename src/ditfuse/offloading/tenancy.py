@@ -88,7 +88,7 @@ class Tenancy:
         """A scalar on the host is a valid operand, and may give other bits on the device."""
         return x.to(self.execution_device) if x.ndim else x
 
-    @weights.as_memory()
+    @weights.as_memory
     def _move_shared_weights(self, device: torch.device) -> None:
         for tensor in self.budget.fixed.values():
             if tensor.device != device:

@@ -1,23 +1,30 @@
 """Finds a model's repeated blocks and their tensors, and says where a tensor lies."""
 
-import contextlib
+import functools
 from collections import Counter
-from collections.abc import Container, Iterator
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 Place = tuple[int, torch.dtype, torch.Size, tuple[int, ...]]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _PLAIN = ("Tensor", "Parameter", "GGUFParameter")
 
 
-@contextlib.contextmanager
-def as_memory() -> Iterator[None]:
-    """No subclass, autograd or inference mode has a say in what happens to tensors."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
-        yield
+def as_memory(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """No subclass, autograd or inference mode has a say in what it does to tensors."""
+
+    @functools.wraps(function)
+    def plainly(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with torch._C.DisableTorchFunction(), torch._C._InferenceMode(False):
+            torch._C._set_grad_enabled(False)  # The end of that mode restores this too.
+            return function(*args, **kwargs)
+
+    return plainly
 
 
 def place(tensor: Tensor) -> Place:

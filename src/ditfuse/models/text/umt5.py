@@ -21,8 +21,8 @@ class _Bucketing(NamedTuple):
 
 
 def _buckets(rule: Any, queries: int, keys: int, first: int, device: torch.device) -> Tensor:
-    own = torch.arange(first, first + queries, device=device)
-    distances = torch.arange(keys, device=device) - own[:, None]
+    """That of each distance, from the last query's to the first key on."""
+    distances = torch.arange(1 - first - queries, keys - first, device=device)
     return stock.UMT5Attention._relative_position_bucket(rule, distances)
 
 
@@ -38,11 +38,12 @@ def position_bias(
 ) -> Tensor | Declined:
     """The layers share their buckets, which stock works out again in each."""
     table = attn.relative_attention_bias
-    if device is None or isinstance(past_seen_tokens, Tensor) or is_altered(table):
+    is_usual = query_length and key_length and not isinstance(past_seen_tokens, Tensor)
+    if device is None or not is_usual or is_altered(table):
         return Declined("")
     rule = _Bucketing(*(getattr(attn, name) for name in _Bucketing._fields))
     buckets = reused(_buckets, (), rule, query_length, key_length, past_seen_tokens, device)
-    return table(buckets).permute(2, 0, 1).unsqueeze(0)
+    return table(buckets.unfold(0, key_length, 1).flip(0)).permute(2, 0, 1).unsqueeze(0)
 
 
 FAMILY = family(stock, "UMT5", [position_bias])
