@@ -8,7 +8,8 @@ import torch
 from benchmarks.support import timing
 from benchmarks.support.part_case import PartCase, sharing_weights
 from benchmarks.support.step_case import profile
-from ditfuse.patching.patcher import patch
+from ditfuse.offloading.plan import MEASUREMENTS
+from ditfuse.patching.patcher import offload, patch
 from ditfuse.patching.reporting import report
 
 _CALLS_BEFORE_REPLAYS = 3
@@ -52,3 +53,18 @@ class ReplayCase(PartCase):
         calls()
         times = (value for key, value in profile(calls).items() if key.endswith("_ms"))
         return {"graphs": {"device_ms": sum(times) / _IN_A_ROW}}
+
+
+@dataclass
+class OffloadedReplayCase(ReplayCase):
+    """Both of ours run within a budget, each on weights of its own. Stock is resident."""
+
+    memory: str = "8GiB"
+
+    def contenders(self, compiled: bool) -> dict[str, Any]:
+        models = {"stock": self.build()}
+        for name, graphs in (("ditfuse", False), ("graphs", True)):
+            models[name] = offload(patch(self.build().cpu(), graphs=graphs), memory=self.memory)
+            for _ in range(MEASUREMENTS):
+                self.call(models[name])
+        return models

@@ -4,7 +4,7 @@ from typing import Any
 from diffusers.models.attention import BasicTransformerBlock
 
 from benchmarks.support.part_case import PartCase, stepping
-from benchmarks.support.replay_case import ReplayCase
+from benchmarks.support.replay_case import OffloadedReplayCase, ReplayCase
 from benchmarks.support.step_case import HOST_BOUND_ROUNDS, compile_blocks
 from ditfuse.samples.denoisers import SAMPLES
 
@@ -30,5 +30,13 @@ def _hooked_sdxl() -> Any:
 
 CASES += [
     ReplayCase("SDXL, 1024², replayed", _build_sdxl, _step_sdxl),
-    ReplayCase.of(PartCase("SDXL, 1024², with a hook on each block", _hooked_sdxl, _step_sdxl)),
+    ReplayCase.of(
+        PartCase(
+            "SDXL, 1024², with a hook on each block",
+            _hooked_sdxl,
+            _step_sdxl,
+            rounds=HOST_BOUND_ROUNDS,
+        )
+    ),
+    OffloadedReplayCase("SDXL, 1024², offloaded within 8 GiB, replayed", _build_sdxl, _step_sdxl),
 ]

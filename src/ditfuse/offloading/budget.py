@@ -47,6 +47,8 @@ class Tenant:
     last_call: int = 0
     in_a_row: int = 0
     plan: str = "it has not run yet"
+    wants_graphs: bool = False
+    """Its latest call has asked to replay its blocks."""
 
     @property
     def load(self) -> Load:
@@ -67,6 +69,9 @@ class Budget:
         self._planned: tuple[object, float] = (None, 0)
         self._standing = 0
         """What was reserved beside the weights when the plan was made."""
+        self.may_capture = False
+        """All of the running model stays on the device, and there is room for graphs as well."""
+        self.has_captured = False
         _ALL.add(self)
 
     def _held(self) -> int:
@@ -91,13 +96,15 @@ class Budget:
         tenant.need = tenant.needs.of(call, extrapolate)
         need = max(own.need for own in company)
         stays = tenant.denoises or tenant.in_a_row >= _IN_A_ROW
-        basis, (planned_basis, planned_need) = ([own.name for own in company], stays), self._planned
+        basis = [own.name for own in company], stays, _want_graphs(company)
+        planned_basis, planned_need = self._planned
         holds = basis == planned_basis and abs(need - planned_need) <= _TOLERANCE * planned_need
         cap = None
         if not (holds and tenant.needs.is_measured(call)):
             self.plan_anew()
             if (cap := self._make_room(tenant, company, need, stays)) is None:
                 self._planned = basis, need
+        tenant.wants_graphs = self.has_captured = False
         pressure, before = cap and self.link.pressure(), self._beside_weights()
         try:
             with self.link.capped(cap) if cap else contextlib.nullcontext(), tenant.cargo.running():
@@ -107,6 +114,9 @@ class Budget:
             if cap is None:
                 raise
             raise torch.OutOfMemoryError(self._too_small(tenant)) from error
+        if self.has_captured:  # What graphs keep is no need of a call. The next plan counts it.
+            self.plan_anew()
+            return
         after = self._beside_weights()  # What other code has reserved since the plan is no need.
         need = min(after - self._standing, after - before + tenant.need)
         if pressure and pressure != (since := self.link.pressure()):
@@ -160,6 +170,9 @@ class Budget:
             idle = [own for own in idle if not own.cargo.is_running]
         loads = [own.load for own in company]
         is_lean = sum(load.least for load in loads) > room
+        for_graphs = need + MARGIN if stays and _want_graphs(company) else math.inf
+        self.may_capture = sum(load.total for load in loads) + for_graphs <= room
+        room -= for_graphs if self.may_capture else 0
         if not (stays or tenant.load.total + sum(own.cargo.held for own in idle) <= room):
             kept = plan.residents(loads, 0)
         else:
@@ -176,6 +189,10 @@ class Budget:
         self.link.empty_cache()
         tenant.plan = _describe(tenant, need)
         return self.link.reserved() - self._held() + whole if is_lean else None
+
+
+def _want_graphs(company: list[Tenant]) -> bool:
+    return any(own.wants_graphs for own in company)
 
 
 def _keep_within(tenant: Tenant, room: float) -> float:

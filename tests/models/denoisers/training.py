@@ -66,7 +66,7 @@ class TrainingContract:
         for variant in self.variants:
             sample = self.sample.small().shallow(2).with_config(**variant)
             # With so many tokens, the order of a CPU's sums too depends on that of the axes.
-            sample = dataclasses.replace(sample, text=136)
+            sample = dataclasses.replace(sample, text=variant.get("max_text_seq_length", 136))
             if variant.get("zero_cond_t"):
                 sample = dataclasses.replace(sample, grid=(2, *sample.grid[1:]))
             rig = Rig(sample, device, FP32)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.record import RECORD
 from ditfuse.patching.replay import gpu as gpus
 from ditfuse.patching.replay import obstacles
@@ -69,7 +70,10 @@ class Graphs:
         return self.run_in_blocks(model, step, *call) if blocks else step(*call)
 
     def run_in_blocks(self, model: nn.Module, step: Work, *call: Any) -> Any:
-        is_possible = not (obstacles.in_surroundings() or obstacles.moving_weights(model))
+        if tenancy := tenancy_of(model):
+            tenancy.tenant.wants_graphs = True
+        moves = obstacles.moving_weights(model) and not tenancy
+        is_possible = not (obstacles.in_surroundings() or moves)
         with within(graphs=self if is_possible else None):
             return step(*call)
 
@@ -82,16 +86,20 @@ class Graphs:
         self, block: nn.Module, work: Work, devices: Iterable[torch.device], *call: Any
     ) -> Any:
         """For a block whose record has found nothing in the way, or that has graphs."""
-        record = vars(block)[RECORD]
+        record, model = vars(block)[RECORD], self._owner() if self._owner else None
         if record not in self._blocks:
             is_large = len([*block.modules()]) > FEWEST_MODULES
-            self._blocks[record] = Unit(type(self._owner and self._owner())) if is_large else None
-        if (unit := self._blocks[record]) is not None:
+            self._blocks[record] = Unit(type(model)) if is_large else None
+        unit, tenancy = self._blocks[record], model is not None and tenancy_of(model)
+        is_cramped = bool(tenancy and not tenancy.budget.may_capture)
+        if unit is not None and (unit.recordings or not is_cramped):
             try:
-                outcome = self._through(unit, block, work, devices, call)
+                outcome = self._through(unit, block, work, devices, call, is_cramped)
             except Unreplayable as error:
                 self.refuse(f"{type(block).__name__}: {error}")
             else:
+                if tenancy and not outcome.replayed:
+                    tenancy.budget.has_captured = True
                 self.replayed_blocks += outcome.replayed
                 if outcome.refusal:
                     self.refuse(f"{type(block).__name__}: {outcome.refusal}")
@@ -99,7 +107,13 @@ class Graphs:
         return work(*call)
 
     def _through(
-        self, unit: Unit, module: nn.Module, work: Work, devices: Iterable[torch.device], call: Any
+        self,
+        unit: Unit,
+        module: nn.Module,
+        work: Work,
+        devices: Iterable[torch.device],
+        call: Any,
+        frozen: bool = False,
     ) -> Outcome:
         gpu = next(filter(None, map(gpus.gpu_of, devices)), None)
         if gpu is None or is_capturing(gpu.device):
@@ -108,6 +122,6 @@ class Graphs:
             raise NotWorthIt(reason)
         with gpu.lock:
             found: Outcome | Callable[[], Any] = unit.run(
-                module, work, gpu, call, self.most, self.frozen
+                module, work, gpu, call, self.most, self.frozen or frozen
             )
         return found if isinstance(found, Outcome) else Outcome(found())

@@ -50,8 +50,8 @@ def in_module(module: nn.Module, is_outermost: bool) -> str | None:
             return f"its {name} has a hook"
         if "forward" in own and not is_class_forward(own["forward"], module):
             return f"a cache, casting or other code wraps the forward of its {name}"
-    if own.get("_compiled_call_impl"):
-        return f"its {name} is compiled"
+        if own.get("_compiled_call_impl"):
+            return f"its {name} is compiled"
     if not type(module).__module__.startswith(FAMILIAR_CODE):
         return f"its {name} is not a known library's"
     return None

@@ -34,7 +34,7 @@ _IDLE_IN_A_FORWARD = set(vars(nn.Module())) - _MODULE_PARTS
 
 
 _AROUND_A_FORWARD = {
-    *(GRAPHS, RECORD, "forward", "_original_forward", "_diffusers_hook"),
+    *(GRAPHS, RECORD, "forward", "_original_forward", "_diffusers_hook", "_compiled_call_impl"),
     *("_forward_hooks", "_forward_pre_hooks", *_IDLE_IN_A_FORWARD - {"training"}),
 }
 _HEAP_TYPE = 1 << 9  # Other classes cannot be changed.
