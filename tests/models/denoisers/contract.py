@@ -285,11 +285,13 @@ class FamilyContract(NeverWorseContract, TrainingContract):
 
     @mixed_precisions
     def test_autocast(self, device, weights, products, widens_rms):
+        self.skip_unless_stock_can(weights, products)
         rig = Rig(self.sample.small(), device, weights)
         with cudas_autocast(device, products, widens_rms):
             rig.assert_all_fused()
 
     @pytest.mark.long
+    @pytest.mark.each_torch
     @either_order
     def test_compiled_blocks_keep_eagers_bits(self, rig, order):
         torch.compiler.reset()

@@ -48,13 +48,8 @@ class TestSD35LargeControlNet(TestSD3ControlNet):
 
 class TestZImageControlNet(RelativeContract):
     family, sample = z_image_control.FAMILY, RELATIVES["z-image-control"]
-    capturable = fuses_whole_model = cacheable = False
+    capturable = fuses_whole_model = cacheable = autocasts_other_weights = False
     test_layerwise_fp8_casting = None  # Stock's timestep embedder fails under it.
-
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-    def test_autocast(self, device, dtype):
-        """Stock fails under an autocast to another dtype than its weights'."""
-        super().test_autocast(device, dtype, dtype, widens_rms=True)
 
     def with_heads(self, sample, choose):
         heads = choose([1, 2, 3])

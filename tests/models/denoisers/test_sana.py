@@ -9,7 +9,6 @@ from tests.models.denoisers.contract import FamilyContract
 class TestSana(FamilyContract):
     family, sample = sana.FAMILY, SAMPLES["sana"]
     cacheable = False
-    reports_a_processor = False
     variants = ({}, {"qk_norm": "rms_norm_across_heads"})
     test_one_timestep_for_two_samples_stays_fused = None  # Stock needs one for each.
 

@@ -32,6 +32,12 @@ def checkpointed(model):
 class TrainingContract:
     unfused_in_training = ()
     """The classes and ops that PyTorch computes there."""
+    autocasts_other_weights = True
+    """Whether stock runs under an autocast to another dtype than its weights have."""
+
+    def skip_unless_stock_can(self, weights, autocast):
+        if autocast not in (None, weights) and not self.autocasts_other_weights:
+            pytest.skip("stock cannot")
 
     @pytest.mark.essential
     def test_a_lora_step_under_autocast(self, rig, backward_launches):
@@ -54,6 +60,7 @@ class TrainingContract:
     def test_a_checkpointed_step(
         self, device, weights, autocast, trained, batch, backward_launches
     ):
+        self.skip_unless_stock_can(weights, autocast)
         rig = Rig(self.sample.small(), device, weights, batch)
         rig.enable(lambda model: checkpointed(model.requires_grad_(trained)), "before")
         with training(widens_rms=False):
@@ -79,7 +86,8 @@ class TrainingContract:
     @pytest.mark.long
     @pytest.mark.parametrize("lora", [True, False], ids=["LoRA", "all weights"])
     def test_twenty_steps_of_an_optimiser(self, device, lora, backward_launches):
-        rig = Rig(self.sample.small(), device, BF16 if lora else FP32)
+        weights = FP32 if self.autocasts_other_weights and not lora else BF16
+        rig = Rig(self.sample.small(), device, weights)
         rig.enable(with_lora if lora else torch.nn.Module.requires_grad_, "after")
         rig.enable(checkpointed, "after")
         with training():
