@@ -21,8 +21,9 @@ from ditfuse.models.denoisers import (
 
 
 @pytest.mark.parametrize("name", PIPELINES, ids=lambda name: name.partition(",")[0])
-def test_a_whole_picture_has_stocks_bytes(name, device):
+def test_a_whole_picture_has_stocks_bytes(name, device, monkeypatch):
     """The interpreter is too slow for it, so a CPU runs the recipes on the ops' references."""
+    monkeypatch.setattr("ditfuse.models.parts.norms.SMALL", 0)
     pipeline = PIPELINES[name](device, small=True)
     picture = functools.partial(draw, name, pipeline, 16 if name == "SDXL" else 64)
     with backend("auto" if torch.cuda.is_available() else "torch"):

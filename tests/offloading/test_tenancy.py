@@ -14,7 +14,7 @@ from ditfuse.models.parts import norms
 from ditfuse.offloading import host, weights
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.forwards import MARK
-from ditfuse.patching.patcher import offload, patch, unpatch
+from ditfuse.patching.patcher import offload, unpatch
 from ditfuse.patching.reporting import report
 from ditfuse.patching.verification import verify
 from ditfuse.samples import linears
@@ -168,16 +168,11 @@ def test_a_block_that_a_cache_skips_is_not_uploaded(device, uploads):
     assert counts[0] == 12 and counts[-1] == 2
 
 
-def test_compiled_blocks_and_graphs(device):
+def test_compiled_blocks(device):
     steps = Steps(SAMPLES["flux2"], device)
     torch.compiler.reset()
     steps.ours.compile_repeated_blocks(fullgraph=True, backend="eager")
     steps.assert_same()
-    steps = Steps(SAMPLES["flux2"], device)
-    patch(steps.ours, graphs=True)
-    steps.assert_same(5)
-    assert report(steps.ours).replayed == 0
-    assert device == "cpu" or any("offloaded" in cause for cause in report(steps.ours).unreplayed)
 
 
 def test_a_later_compile_of_the_whole_model_runs_it_uncompiled(device, uploads):

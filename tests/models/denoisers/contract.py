@@ -55,6 +55,7 @@ class FamilyContract(NeverWorseContract, TrainingContract):
     reports_a_processor = True  # Otherwise a subclass of stock's processor stays fused.
     capturable = True  # Whether stock's step can be captured in a CUDA graph.
     offloads_by_block = True  # Whether stock's group offloading of whole blocks works.
+    compiler = "inductor"  # Or another, if its blocks leave arithmetic that Inductor would change.
     first_grid, other_grids = (4, 4), ((5, 7), (8, 3))  # Sizes that need the same kernels.
 
     @pytest.fixture
@@ -303,9 +304,8 @@ class FamilyContract(NeverWorseContract, TrainingContract):
             if order == "after":
                 patch(rig.twin)
             rig.twin._repeated_blocks = [recipe.stock_class.__name__ for recipe in self.blocks]
-            rig.twin.compile_repeated_blocks(
-                fullgraph=True, backend="inductor" if rig.device == "cuda" else "eager"
-            )
+            compiler = self.compiler if rig.device == "cuda" else "eager"
+            rig.twin.compile_repeated_blocks(fullgraph=True, backend=compiler)
             for _ in range(1 + (rig.device == "cuda")):  # PyTorch computes part of a first step.
                 assert_same_bits(patch(rig.twin)(**rig.inputs), expected)
         assert report(rig.twin).fused >= 5

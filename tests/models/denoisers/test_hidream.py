@@ -12,6 +12,7 @@ from tests.models.rig import Rig
 class TestHiDream(FamilyContract):
     family, sample = hidream.FAMILY, SAMPLES["hidream"]
     cacheable = capturable = False
+    first_grid = (4, 6)  # A square has no mask, and so other kernels.
     unfused_in_training = ("HiDreamAttention",)
     test_fused_projections = None  # Stock has none.
     # Stock's experts do not compile as one graph.

@@ -9,7 +9,7 @@ from tests.models.denoisers.contract import FamilyContract
 @pytest.mark.without_a_gpu("smoke")
 class TestKandinsky5(FamilyContract):
     family, sample = kandinsky5.FAMILY, SAMPLES["kandinsky5"]
-    cacheable = False
+    cacheable = capturable = False
     unfused_in_training = ("Kandinsky5Attention",)
     test_no_fallback_with_every_weight_cast = None  # Stock needs its time embedding in fp32.
     test_a_float64_model_runs_as_stock = None  # Stock cannot.

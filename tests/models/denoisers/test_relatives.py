@@ -96,7 +96,7 @@ class TestPixArt(RelativeContract):
 class TestDiT(RelativeContract):
     family, sample = basic.FAMILY, RELATIVES["dit"]
     fuses_whole_model = offloads_by_block = False
-    test_compiled_blocks_keep_eagers_bits = None  # Each embeds the timestep, in Inductor's bits.
+    compiler = "aot_eager"  # Each block embeds the timestep.
 
     @pytest.fixture(autouse=True)
     def _no_label_is_dropped_at_random(self, monkeypatch):

@@ -20,7 +20,7 @@ from ditfuse.runtime.evidence import Noise, same_bits
 from ditfuse.samples.autoencoders import AUTOENCODERS, noise
 from tests.models.vae.contract import Pair, run
 from tests.support.bits import assert_same_bits
-from tests.support.libraries import DIFFERENCES, USUAL
+from tests.support.libraries import DIFFERENCES, USUAL, Library
 from tests.support.memory import memory_cap
 from tests.support.tensors import laid_out
 
@@ -79,6 +79,50 @@ def test_it_fails_on_a_library_that_differs_in_one_way(library, difference, size
     keeps_its_bits.verdicts.clear()
     library.planar = library.last
     assert convolution.first(x).same
+
+
+@pytest.mark.parametrize(("outputs", "spare"), [(5, 3), (12, 4), (4, 0), (8, 0)])
+def test_spare_outputs_that_bring_stocks_order_back(monkeypatch, outputs, spare):
+    """They must be fewer than the real ones."""
+    fed = []
+
+    def conv2d(x, weight, *rest):
+        fed.append((x.is_contiguous(), len(weight)))
+        is_usual = x.is_contiguous() or len(weight) > outputs
+        return Library(backwards=not is_usual).conv2d(x, weight, *rest)
+
+    monkeypatch.setattr(F, "conv2d", conv2d)
+    monkeypatch.setattr("ditfuse.models.vae.convolution.TILE", 8)
+    x, convolution = operands(outputs=outputs)
+    y = convolved(x, convolution)
+    assert fed[-1] == (not spare, outputs + spare)
+    assert_same_bits(y, convolution(x))
+
+
+def test_spare_outputs_that_do_not_help(library, monkeypatch):
+    monkeypatch.setattr("ditfuse.models.vae.convolution.TILE", 8)
+    library.last = Library(backwards=True)
+    x, convolution = operands(outputs=5)
+    assert not convolution.first(x).same
+
+
+_QUICK = ("kl", "qwen-image-2.1")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in _QUICK else pytest.mark.slow) for name in AUTOENCODERS],
+)
+def test_every_stage_reads_a_result_with_spare_outputs(name, device, monkeypatch):
+    """The library is kept from seeing them, since it might take another order."""
+    without_bias = Convolution.without_bias
+
+    def amid_others(convolution, x, spare):
+        y = without_bias(convolution, x, spare).movedim(1, -1)
+        return F.pad(y, (0, 8), value=torch.nan)[..., :-8].movedim(-1, 1)
+
+    monkeypatch.setattr(Convolution, "without_bias", amid_others)
+    Pair(AUTOENCODERS[name].small(), device).assert_same()
 
 
 def test_a_map_too_small_for_a_verdict_keeps_stocks_layout(library):

@@ -8,14 +8,17 @@ the last two have an entry for each of the tile's positions. A tile is `[positio
 import triton
 import triton.language as tl
 
+# Where it knows of no neighbours in memory, Triton 3.6 lays its threads along a tile's first axis,
+# and later releases along the last. Those of a planar map must lie along its positions.
+_TRANSPOSES = tl.constexpr(not triton.__version__.startswith("3.6."))
+
 
 @triton.jit
 def _pointers(operand: tl.tuple, place: tl.tuple, channel: tl.tensor) -> tl.tensor:
-    """A planar map's are transposed, because Triton lays threads along the last axis."""
     strides = operand[1]
     first = operand[0] + place[0] * strides[0] + place[1] * strides[1]
     position = place[2] * strides[2] + place[3] * strides[3]
-    if operand[1][5]:
+    if _TRANSPOSES and operand[1][5]:
         return first + position[None, :] + channel[:, None] * strides[4]
     else:
         return first + position[:, None] + channel[None, :] * strides[4]
@@ -25,7 +28,7 @@ def _pointers(operand: tl.tuple, place: tl.tuple, channel: tl.tensor) -> tl.tens
 def load_map(operand: tl.tuple, place: tl.tuple, present: tl.tensor, span: tl.tuple) -> tl.tensor:
     """`span` is the tile's channels and which of them exist. What is absent reads as zero."""
     pointers = _pointers(operand, place, span[0])
-    if operand[1][5]:
+    if _TRANSPOSES and operand[1][5]:
         return tl.trans(tl.load(pointers, mask=present[None, :] & span[1][:, None], other=0.0))
     else:
         return tl.load(pointers, mask=present[:, None] & span[1][None, :], other=0.0)
@@ -36,7 +39,7 @@ def store_map(
     operand: tl.tuple, place: tl.tuple, present: tl.tensor, span: tl.tuple, values: tl.tensor
 ) -> None:
     pointers = _pointers(operand, place, span[0])
-    if operand[1][5]:
+    if _TRANSPOSES and operand[1][5]:
         tl.store(pointers, tl.trans(values), mask=present[None, :] & span[1][:, None])
     else:
         tl.store(pointers, values, mask=present[:, None] & span[1][None, :])

@@ -1,7 +1,8 @@
 """Finds out, for each shape, whether a convolution keeps stock's bits when it is fed channels-last.
 
 The library picks its algorithm by layout, so only an experiment can tell. The same experiment shows
-whether stock adds the bias as a step of its own, which the next kernel can then take over.
+whether stock adds the bias as a step of its own, which the next kernel can then take over. Where
+the bits differ, spare outputs that fill a tile often make the library take stock's order again.
 
 If an algorithm's workspace does not fit, PyTorch takes the next, and keeps that for this thread. So
 stock's own convolution runs first, and the experiment only if there is room for all that it took.
@@ -25,6 +26,8 @@ from ditfuse.runtime.memo import reused
 
 ALIGNMENT = 32
 """cuDNN picks its algorithm by alignment too, up to so many bytes."""
+TILE = 128
+"""The outputs that cuDNN's usual kernels compute at a time, whether or not there are so many."""
 _ROWS = 8  # The made-up maps repeat after so many.
 _NOISE_BYTES = 48  # What it takes to make up one value.
 
@@ -33,6 +36,8 @@ class Verdict(NamedTuple):
     result: Layout
     """That of stock's result."""
     same: bool
+    spare: int = 0
+    """The outputs that the convolution must be given beyond its own."""
 
 
 class Convolution(NamedTuple):
@@ -52,8 +57,14 @@ class Convolution(NamedTuple):
         bias = None if self.bias is None else cast_weight(self.bias)
         return self._replace(weight=cast_weight(self.weight), bias=bias)
 
-    def without_bias(self, x: Tensor) -> Tensor:
-        return self._replace(bias=None)(x)
+    def with_spare_outputs(self, count: int) -> "Convolution":
+        padding = (0, 0) * (self.weight.dim() - 1) + (0, count)
+        return self._replace(weight=F.pad(self.weight, padding)) if count else self
+
+    def without_bias(self, x: Tensor, spare: int) -> Tensor:
+        """Its result lacks the last `spare` outputs."""
+        y = self._replace(bias=None)(x)
+        return y[:, :-spare] if spare else y
 
     def _question(self, layout: Layout) -> tuple[Any, ...]:
         """After a shortage of memory, PyTorch may have changed to another algorithm."""
@@ -101,22 +112,28 @@ def keeps_its_bits(
     if memory.shortages(device) != shortages:
         raise Postponed(NO_MEMORY)
     *outer, height, width = layout.shape
-    shape, noise = (*outer, min(height, _ROWS), width), Noise(device)
+    shape, outputs = (*outer, min(height, _ROWS), width), weight_layout.shape[0]
     rounds = rounds_of_factors(math.prod(result.shape) * shape[-2] // height, weight_layout.shape)
     if not rounds or layout.shape[1] == 1:  # One channel has no other to cancel it.
         return Verdict(result, False)
-    for turn in range(rounds):
+    last = Layout(layout.shape, axes.dense_strides(layout.shape, axes.channels_last(len(shape))))
+
+    def agrees(noise: Noise, turn: int, spare: int) -> bool:
         rows, weight, bias = noise.factors(shape, weight_layout.shape, dtype, turn)
         weight = weight_layout.empty(device, dtype).copy_(weight)
         convolution = Convolution(weight, bias if biased else None, *options)
         due = convolution(_repeated(rows, layout))
-        last = axes.dense_strides(layout.shape, axes.channels_last(len(shape)))
-        y = convolution.without_bias(_repeated(rows, Layout(layout.shape, last)))
+        y = convolution.with_spare_outputs(spare).without_bias(_repeated(rows, last), spare)
         if biased:
             y += bias.view(-1, *[1] * (y.dim() - 2))
-        if not same_bits(y, due):
-            return Verdict(result, False)
-    return Verdict(result, True)
+        return same_bits(y, due)
+
+    filling = -outputs % TILE
+    for spare in (0, filling) if 0 < filling < outputs else (0,):
+        noise = Noise(device)
+        if all(agrees(noise, turn, spare) for turn in range(rounds)):
+            return Verdict(result, True, spare)
+    return Verdict(result, False)
 
 
 def _repeated(rows: Tensor, layout: Layout) -> Tensor:

@@ -179,8 +179,9 @@ class Map:
         if isinstance(verdict, Tensor):
             self.reset(verdict)
         elif verdict and (verdict.same or not current_step().exact):
-            convolution = convolution._replace(weight=_channels_last(convolution.weight))
-            self._start(_Sum(convolution.without_bias(self.settle()), convolution.bias, owned=True))
+            weight = _channels_last(convolution.with_spare_outputs(verdict.spare).weight)
+            y = convolution._replace(weight=weight).without_bias(self.settle(), verdict.spare)
+            self._start(_Sum(y, convolution.bias, owned=True))
             self.layout = verdict.result
         else:
             self.reset(convolution(self.tensor()))
