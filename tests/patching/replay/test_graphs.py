@@ -101,6 +101,14 @@ def test_a_replay_is_never_stale(pair, change):
     }.get(change, 1)
 
 
+def test_weights_that_begin_to_need_gradients_get_another_graph(pair):
+    """PyTorch picks products by that, even where gradients are off."""
+    pair.change(lambda model: model.requires_grad_(False))
+    assert pair.steps(4) == 2
+    pair.change(lambda model: attention(model).requires_grad_())
+    assert pair.steps(4) == 1
+
+
 def test_python_arguments_have_graphs_of_their_own(pair):
     assert [pair.steps(3, return_dict=own) for own in (True, False, True)] == [1, 1, 3]
 

@@ -36,6 +36,9 @@ class Adapters:
         self.baked: list[int] = []
         """The places of the scalings that PyTorch's own code has put into a graph."""
 
+    def __bool__(self) -> bool:
+        return bool(self._layers)
+
     def scalings(self) -> list[Any]:
         """Those of all adapters, layer by layer. A graph reads a tensor among them itself."""
         values = itertools.chain.from_iterable(map(dict.values, map(_scaling, self._layers)))
@@ -43,6 +46,8 @@ class Adapters:
 
     def key(self, scalings: Sequence[float]) -> Hashable:
         """Selecting an adapter makes it need gradients, by which PyTorch picks products."""
+        if not self._layers:
+            return None
         baked = [scalings[place] for place in self.baked if place < len(scalings)]
         weights = filter(_is_given, itertools.chain.from_iterable(self._weights))
         return repr([*map(_selection, self._layers), baked, len(scalings)]), bytes(

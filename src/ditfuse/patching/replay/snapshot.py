@@ -38,7 +38,6 @@ _AROUND_A_FORWARD = {
     *("_forward_hooks", "_forward_pre_hooks", *_IDLE_IN_A_FORWARD - {"training"}),
 }
 _HEAP_TYPE = 1 << 9  # Other classes cannot be changed.
-_layout_of = attrgetter("dtype", "device", "shape")
 
 
 def _attributes(model: nn.Module) -> list[object]:
@@ -179,6 +178,10 @@ class Snapshot:
         others = [(space, name) for space, name in found.lookups if not _is_state(space[name])]
         self._still = _Still(found.still, others)
         self._sizes, self.adapters = self._present_sizes(model), Adapters(model)
+        # Beside a LoRA, a graph's key says which weights need gradients.
+        self._layout_of = attrgetter(
+            "dtype", "device", "shape", *["requires_grad"] * (not self.adapters)
+        )
         starts = itertools.accumulate(self._sizes)
         self._free = {
             start + at
@@ -205,7 +208,7 @@ class Snapshot:
         # No subclass may answer for its tensor, and the guards must not see the inference mode.
         with DisableTorchFunctionSubclass(), _InferenceMode(False):
             self._addresses = [*map(Tensor.data_ptr, tensors)]
-            self._layouts = [*map(_layout_of, tensors)], [*map(Tensor.stride, tensors)]
+            self._layouts = [*map(self._layout_of, tensors)], [*map(Tensor.stride, tensors)]
             self._matchers = [guards.matcher(tensors)]
             storages = [x.untyped_storage() for x, at in zip(tensors, self._addresses) if at]
         # A weak reference to a tensor would keep `Module.to` from swapping it.
@@ -264,7 +267,7 @@ class Snapshot:
             if matches(*tensors):
                 self._matchers.insert(0, self._matchers.pop(place))
                 return True
-        layouts = [*map(_layout_of, tensors)], [*map(Tensor.stride, tensors)]
+        layouts = [*map(self._layout_of, tensors)], [*map(Tensor.stride, tensors)]
         if layouts != self._layouts:
             return False
         self._matchers = [guards.matcher(tensors), *self._matchers[:7]]
