@@ -208,12 +208,12 @@ def _by_token(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
     return dy if dy is None else dy.transpose(1, 2).contiguous().transpose(1, 2), *rest
 
 
-def _keep_cudnn_to_one_layout(result: Any) -> None:
+def _keep_cudnn_to_one_layout(result: Tensor) -> None:
     """PyTorch 2.11 runs cuDNN's backward pass by the strides of the first gradient that it met.
 
     A single block of FLUX gives a slice of a wider one, and stock then gets wrong gradients.
     """
-    for node, _ in result.grad_fn.next_functions:
+    for node, _ in getattr(result.grad_fn, "next_functions", ()):
         if type(node).__name__ == CUDNN_BACKWARD:
             node.register_prehook(_by_token)
 

@@ -21,7 +21,7 @@ class _Bucketing(NamedTuple):
 
 
 def _buckets(rule: Any, queries: int, keys: int, first: int, device: torch.device) -> Tensor:
-    """That of each distance, from the last query's to the first key on."""
+    """One for each distance, starting with that from the last query to the first key."""
     distances = torch.arange(1 - first - queries, keys - first, device=device)
     return stock.UMT5Attention._relative_position_bucket(rule, distances)
 
