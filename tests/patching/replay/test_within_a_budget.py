@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ditfuse.offloading.budget import MARGIN
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.patcher import offload
 from tests.offloading.conftest import keep, uploads  # noqa: F401
@@ -46,7 +47,7 @@ def test_blocks_that_begin_to_stream_lose_their_graphs(pair, request):
     replayed_in_a_warm_step(pair)
     budget, tenant = tenancy_of(pair.twin).budget, tenancy_of(pair.twin).tenant
     request.getfixturevalue("keep")
-    budget.nbytes = 1.1 * tenant.need + tenant.load.total + 1.5 * 2**26
+    budget.nbytes = 1.1 * tenant.need + tenant.load.total + 1.5 * MARGIN
     budget.plan_anew()
     assert replayed_in_a_warm_step(pair) == 1 + len(tenant.cargo.resident) < len(blocks(pair.twin))
 
