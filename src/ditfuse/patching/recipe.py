@@ -14,7 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ditfuse.patching import forwards, steps
 from ditfuse.patching.arguments import Signature, first_parameter
 from ditfuse.patching.forwards import MARK, Method
-from ditfuse.patching.recomputation import earlier_step
+from ditfuse.patching.recomputation import earlier_step, note_call
 from ditfuse.patching.record import direct, real
 from ditfuse.patching.skipping import Reviewed, class_of, constant_to_dynamo
 from ditfuse.patching.steps import Arguments, Keywords
@@ -166,9 +166,11 @@ def _dispatcher(cls: Any, stock: Method, name: str) -> Method:
         if not layer and MARK not in self.__dict__:
             return stock(self, *args, **kwargs)
         step = None if is_dynamo_compiling() else current_step()
-        may_repeat = step is not None and torch.is_grad_enabled() and isinstance(self, nn.Module)
-        if may_repeat and (earlier := earlier_step(self, step)):  # type: ignore[arg-type]
-            return resumed(earlier, forward, self, *args, **kwargs)
+        if step is not None and torch.is_grad_enabled() and isinstance(self, nn.Module):
+            if not step.has_ended and (earlier := earlier_step(self, step)):
+                return resumed(earlier, forward, self, *args, **kwargs)
+            if step.fusing is not None:
+                note_call(self, step.later or step)
         if step is not None and step.fusing and getattr(cls, name) is forward:
             result = _attempt(recipes, self, args, kwargs, step)
         elif layer or (step is not None and step.fusing is not None):

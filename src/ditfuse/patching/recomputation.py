@@ -4,7 +4,10 @@ That call must save the tensors that the first one did. So it goes on with the f
 and skips the same modules, although hooks may have come or gone.
 """
 
-import weakref
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -12,24 +15,64 @@ from torch.compiler import is_dynamo_compiling
 
 from ditfuse.runtime.step import Step, current_step
 
-_last = weakref.WeakKeyDictionary[nn.Module, Step]()
+_calls = WeakKeyDictionary[object, dict[nn.Module, list[Step]]]()
+"""For each of PyTorch's checkpoints, the steps in which its forward pass called each module."""
+_remaining = WeakKeyDictionary[object, dict[nn.Module, Iterator[Step]]]()
+"""Those that each of its recomputations has yet to resume."""
+_last = WeakKeyDictionary[nn.Module, Step]()
+"""Other libraries' checkpoints cannot be told apart."""
+
+
+def _packer() -> Any:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def _is_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def saves_through_hooks() -> bool:
     """As a checkpoint's forward pass and its recomputation both do, unless it is reentrant."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _packer() is not None
+
+
+def _frames(pack: Any) -> tuple[object, object]:
+    """PyTorch's checkpoint with this hook: first for a forward pass, second for a recomputation."""
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None, None
+    pack = inspect.unwrap(pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or ()))
+    anew, again = cells.get("frame"), cells.get("target_frame_ref")
+    return anew and anew.cell_contents, again and again.cell_contents()
+
+
+def note_call(module: nn.Module, later: Step) -> None:
+    """For each call in a step with gradients enabled."""
+    if (pack := _packer()) is None:
+        return
+    if frame := _frames(pack)[0]:
+        steps = _calls.setdefault(frame, {}).setdefault(module, [])
+        if not steps or steps[-1] is not later:
+            steps.append(later)
+    elif not _is_backward():  # A reentrant checkpoint's call there must always be a new step.
+        _last[module] = later
 
 
 def earlier_step(module: nn.Module, step: Step) -> Step | None:
-    """For each call with gradients enabled: the step to resume, if it is a recomputation."""
-    if step.has_ended:
+    """For a call with gradients enabled: the step to resume, if it is a recomputation."""
+    if (pack := _packer()) is None:
         return None
-    if step.fusing is not None:
-        _last[module] = step.later
-    elif torch._C._current_graph_task_id() >= 0 and saves_through_hooks():
+    anew, again = _frames(pack)
+    if again:
+        if not (steps := _calls.get(again, {}).get(module)):
+            return Step(step.backend, fusing=False, has_ended=True)  # It was not patched then.
+        return next(_remaining.setdefault(pack, {}).setdefault(module, iter(steps)), steps[-1])
+    if anew or step.fusing is not None:
+        return None
+    if _is_backward():
         return _last.get(module)
-    else:
-        _last.pop(module, None)
+    _last.pop(module, None)
     return None
 
 

@@ -17,11 +17,12 @@ from torch.autograd import forward_ad
 
 from ditfuse.patching import autocast, checkpoint
 from ditfuse.patching.forwards import GRAPHS, MARK, Method
+from ditfuse.patching.recomputation import earlier_step, note_call
 from ditfuse.patching.skipping import runs_unknown_code
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.backlog import compiling_side_by_side
 from ditfuse.runtime.gradients import NEEDED
-from ditfuse.runtime.step import Step, current_step, note_fallback, within
+from ditfuse.runtime.step import Step, current_step, note_fallback, resumed, within
 from ditfuse.runtime.tally import Tally
 
 Arguments = tuple[Any, ...]
@@ -73,7 +74,10 @@ def run(
     patch: Any, method: Method, module: nn.Module, args: Arguments, kwargs: Keywords, whole: bool
 ) -> Any:
     """Calls `method` as one step: of a `whole` model, or else of a block on its own."""
-    outer, devices, gradients = current_step(), devices_of(args, kwargs), None
+    outer, may_repeat = current_step(), whole and torch.is_grad_enabled()
+    if may_repeat and (earlier := earlier_step(module, outer)):
+        return resumed(earlier._replace(memo={}), method, module, *args, **kwargs)
+    devices, gradients = devices_of(args, kwargs), None
     trains = patch.trains
     reason = DISABLED if choice.is_disabled() else device_obstacle(*devices) or mode_obstacle()
     if torch.is_grad_enabled() and not reason:
@@ -101,6 +105,8 @@ def run(
         "replayable": outer.replayable,
     }
     later = Step(outer.backend, tally=patch.tally, has_ended=True, divert=outer.divert, **lasting)
+    if may_repeat:
+        note_call(module, later)
     now = {
         "tally": tally,
         "operators": settings.operators(),
