@@ -121,15 +121,19 @@ class _Survey:
             call = cls.forward
         # An attention of transformers hands itself to a function that users may register.
         self._is_known &= "config" not in own or call is not stock_of(cls.forward)
-        is_container = call is nn.Module.forward
-        self._is_known &= (is_container or cls.__call__ is nn.Module.__call__) and not is_ours(call)
-        return _collecting(call) if self._watch_forward_hooks(own) else call
+        # A layer of transformers may checkpoint. In older releases, its `__call__` does that.
+        layers = [base for base in cls.__bases__ if base.__name__ == "GradientCheckpointingLayer"]
+        self.detours.add(own, ["gradient_checkpointing"] * len(layers))
+        is_usual = cls.__call__ in [base.__call__ for base in (nn.Module, *layers)]
+        self._is_known &= (is_usual or call is nn.Module.forward) and not is_ours(call)
+        is_collected = self._watch_forward_hooks(own, bool(layers) or "config" in own)
+        return _collecting(call) if is_collected else call
 
-    def _watch_forward_hooks(self, own: dict[str, Any]) -> bool:
+    def _watch_forward_hooks(self, own: dict[str, Any], may_collect: bool) -> bool:
         """Whether it has only transformers' own, which a later call may install."""
         hooks = own["_forward_hooks"]
-        self.containers += [hooks] * ("config" in own)
-        if "config" in own and hooks and all(map(only_collects, hooks.values())):
+        self.containers += [hooks] * may_collect
+        if may_collect and hooks and all(map(only_collects, hooks.values())):
             self._keep(own, "_forward_hooks")
             for key in hooks:
                 self._keep(hooks, key)

@@ -56,7 +56,8 @@ class Report:
         lines = [str(calls)]
         if not self.fused and not self.reasons:
             lines.append(
-                "  Nothing has run yet, or only inside a torch.compile of the whole model."
+                "  Nothing has run yet that is large enough for a kernel, "
+                "or only inside a torch.compile of the whole model."
             )
         if len(self.parts) > 1 or self.replayed or self.replayed_blocks:
             lines += ["Parts", *(f"  {name}: {status}" for name, status in self.parts.items())]
