@@ -1,7 +1,6 @@
 """Runs each `bench_*.py` below this folder, and writes JSON and tables."""
 
 import argparse
-import importlib
 import json
 import os
 import subprocess
@@ -14,28 +13,15 @@ from typing import Any
 import torch
 
 from benchmarks.support import pages
+from benchmarks.support.cases import ROOT, find_cases
 from benchmarks.support.op_case import OpCase
 from benchmarks.support.part_case import PartCase
-from benchmarks.support.record import Record, machine
+from benchmarks.support.record import Record, machine, source_digest
 from benchmarks.support.step_case import StepCase
 from benchmarks.support.tables import tables
 from benchmarks.support.training_case import TrainingCase
 
-ROOT = Path(__file__).parent
-
-
-def find_cases(paths: list[Path], pattern: str) -> list[tuple[Path, Any]]:
-    files = sorted(
-        f for path in paths for f in ([path] if path.is_file() else path.rglob("bench_*.py"))
-    )
-    found = []
-    for file in sorted(files, key=lambda file: "ops" not in file.parts):
-        name = ".".join(file.resolve().relative_to(ROOT.resolve().parent).with_suffix("").parts)
-        cases = importlib.import_module(name).CASES
-        found += [
-            (file, case) for case in cases if pattern.lower() in f"{name} {case.name}".lower()
-        ]
-    return found
+DOCS = ROOT.parent / "docs"
 
 
 def in_new_process(file: Path, name: str, contenders: str, **environment: str) -> dict[str, float]:
@@ -89,7 +75,7 @@ def measure(cases: list[tuple[Path, Any]], record: Record, brief: bool) -> None:
     firsts = first_calls(due, record, timed=not brief)
     for _, case in due:
         with record.step(case.name):
-            record.cases[case.name] = case.run() | firsts.get(case.name, {})
+            record.add(case.name, case.run() | firsts.get(case.name, {}))
     # Profiles come last: once the profiler has run, every launch in the process is slower.
     for _, case in cases:
         found = record.cases.get(case.name)
@@ -119,15 +105,21 @@ def main() -> None:
     parser.add_argument("--brief", action="store_true", help="leave out profiles and first steps")
     parser.add_argument("--resume", action="store_true", help="keep what the folder has already")
     parser.add_argument(
-        "--newest", action="store_true", help="with --publish: they are of the newest PyTorch"
+        "--outdated", action="store_true", help="only cases whose published figure is of other code"
+    )
+    parser.add_argument(
+        "--newest", action="store_true", help="the published figures are the newest PyTorch's"
     )
     parser.add_argument("--first-calls", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.publish:
         names = [case.name for _, case in find_cases([ROOT], "")]
-        pages.publish(given.publish, ROOT.parent / "docs", names, given.newest)
+        pages.publish(given.publish, DOCS, names, given.newest)
         return
     cases = find_cases(given.paths, given.k)
+    if given.outdated:
+        published, source = pages.stored(DOCS, given.newest)["cases"], source_digest()
+        cases = [own for own in cases if published.get(own[1].name, {}).get("source") != source]
     if not cases or not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU" if cases else "no case matches")
     torch.set_grad_enabled(False)

@@ -1,14 +1,15 @@
-"""Counts diffusers' pipelines whose main parts all have tested recipes, and rewrites their page."""
+"""Counts diffusers' pipelines whose main parts are fused and faster, and rewrites their page."""
 
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata, util
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from benchmarks.support.pages import filled
+from benchmarks.support.cases import ROOT, find_cases
+from benchmarks.support.pages import filled, stored
 from ditfuse.samples.autoencoders import AUTOENCODERS
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.relatives import RELATIVES
@@ -32,6 +33,7 @@ _HOLDS = {
 """Classes that encode a prompt with the layers of a tested one."""
 _UNNAMED = {"z_image": "Qwen3Model"}
 """By folder, the text encoders that a signature gives only as `PreTrainedModel`."""
+_TIMES = {"step": "step_ms", "part": "ms"}
 
 
 class Pipeline(NamedTuple):
@@ -46,7 +48,21 @@ class Pipeline(NamedTuple):
         # Other UNets than Stable Diffusion's have other blocks.
         if "AutoencoderKL" not in self.parts or "LatentUpscale" in self.name:
             tested.remove("UNet2DConditionModel")
-        return {part for part in self.parts if _HOLDS.get(part, part) not in tested}
+        return self.outside(tested)
+
+    def outside(self, classes: set[str]) -> set[str]:
+        return {part for part in self.parts if _HOLDS.get(part, part) not in classes}
+
+
+def faster_classes(figures: dict[str, Any]) -> set[str]:
+    """Those that were timed, and in each such case had stock's bits and took less time."""
+    verdicts = defaultdict(list)
+    for _, case in find_cases([ROOT], ""):
+        found, class_name = figures.get(case.name, {}), getattr(case, "class_name", "")
+        if class_name and (time := _TIMES.get(found.get("kind"))):
+            stock, ours = found["contenders"]["stock"], found["contenders"]["ditfuse"]
+            verdicts[class_name].append(ours["same_bits"] and ours[time] < stock[time])
+    return {name for name, own in verdicts.items() if all(own)}
 
 
 def _parts(constructor: ast.FunctionDef, folder: str) -> Iterator[str]:
@@ -71,24 +87,29 @@ def pipelines() -> Iterator[Pipeline]:
                     yield Pipeline(folder, cls.name, {*_parts(method, folder)})
 
 
+def _listed(parts: Iterable[set[str]]) -> str:
+    return ", ".join(f"`{part}`" for part in sorted(set().union(*parts)))
+
+
 def page_text() -> str:
-    folders = defaultdict(list)
-    for pipeline in pipelines():
-        folders[pipeline.folder].append(pipeline)
-    rows, whole = [], 0
-    for folder, members in folders.items():
-        count = sum(bool(own.parts) and not own.left_as_stock() for own in members)
-        left = sorted({part for own in members for part in own.left_as_stock()})
-        whole += count
-        if count:
-            names = ", ".join(f"`{part}`" for part in left)
-            rows.append(f"| `{folder}` | {count} of {len(members)} | {names} |")
-    total, version = sum(map(len, folders.values())), metadata.version("diffusers")
+    found, faster = [*pipelines()], faster_classes(stored(PAGE.parent)["cases"])
+    fused = [own for own in found if own.parts and not own.left_as_stock()]
+    proven = [own for own in fused if not own.outside(faster)]
+    rows = []
+    for folder in dict.fromkeys(own.folder for own in fused):
+        members = [own for own in found if own.folder == folder]
+        counts = (sum(own in group for own in members) for group in (found, fused, proven))
+        left = _listed(own.left_as_stock() for own in members)
+        rows.append(f"| `{folder}` | {' | '.join(map(str, counts))} | {left} |")
+    version, unproven = metadata.version("diffusers"), _listed(own.outside(faster) for own in fused)
     lines = [
-        f"Of the {total} current pipelines in diffusers {version}, {whole} have a recipe for each.",
+        f"Of the {len(found)} current pipelines in diffusers {version}, {len(fused)} are fused, "
+        f"and {len(proven)} are faster in each part."
+        + f" No figure shows that for {unproven}."
+        * bool(unproven),
         "",
-        "| Folder in `diffusers.pipelines` | Pipelines | What keeps the others out |",
-        "| --- | --- | --- |",
+        "| Folder in `diffusers.pipelines` | Pipelines | Fused | Faster | Parts without a recipe |",
+        "| --- | --- | --- | --- | --- |",
     ]
     return filled(PAGE.read_text(), {"pipelines": "\n".join([*lines, *rows])})
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.support.charts import budget_chart, chart
 from benchmarks.support.tables import tables
@@ -24,12 +25,16 @@ _STORED = {"": "benchmarks.json", "newest_": "benchmarks-newest.json"}
 """By the prefix of their sections' names."""
 
 
+def stored(docs: Path, newest: bool = False) -> dict[str, Any]:
+    return json.loads((docs / _STORED["newest_" * newest]).read_text())
+
+
 def page_text(page: Path) -> str:
     """The page with the tables of the stored results."""
     sections = {
         prefix + name: text
-        for prefix, stored in _STORED.items()
-        for name, text in tables(json.loads((page.parent / stored).read_text())).items()
+        for prefix in _STORED
+        for name, text in tables(stored(page.parent, bool(prefix))).items()
     }
     return filled(page.read_text(), sections)
 
@@ -39,12 +44,12 @@ def publish(source: Path, docs: Path, names: Sequence[str], newest: bool) -> Non
 
     Figures of two devices or versions are never mixed.
     """
-    path = docs / _STORED["newest_" * newest]
-    run, stored = (json.loads(own.read_text()) for own in (source, path))
-    is_alike = all(run[key] == stored[key] for key in ("device", "versions"))
-    cases = stored["cases"] | run["cases"] if is_alike else run["cases"]
+    run, earlier = json.loads(source.read_text()), stored(docs, newest)
+    is_alike = all(run[key] == earlier[key] for key in ("device", "versions"))
+    cases = earlier["cases"] | run["cases"] if is_alike else run["cases"]
     results = run | {"cases": {name: cases[name] for name in names if name in cases}}
-    path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    text = json.dumps(results, indent=1, ensure_ascii=False) + "\n"
+    (docs / _STORED["newest_" * newest]).write_text(text)
     if not newest:
         chart(results, "step", docs / "benchmarks-steps.svg")
         chart(results, "part", docs / "benchmarks-parts.svg")

@@ -56,6 +56,8 @@ class PartCase:
     """Compiles it in place."""
     rounds: int = 7
     times_first_call: bool = False
+    class_name: str = ""
+    """That of its model, if it times one part on its own."""
 
     @property
     def compiled(self) -> bool:
@@ -114,7 +116,8 @@ def _vae_case(
     **more: Any,
 ) -> PartCase:
     x = functools.cache(lambda: noise(shape, dtype, "cuda"))
-    return PartCase(name, lambda: sample.model(dtype, "cuda"), lambda vae: call(vae, x()), **more)
+    build = functools.partial(sample.model, dtype, "cuda")
+    return PartCase(name, build, lambda vae: call(vae, x()), class_name=sample.class_name, **more)
 
 
 def compile_decoder(vae: Any) -> None:
@@ -168,4 +171,5 @@ def prompting(sample: TextEncoder, **options: Any) -> PartCase:
         lambda: sample.model(torch.bfloat16, "cuda"),
         lambda model: model(**inputs(), return_dict=False),
         rounds=HOST_BOUND_ROUNDS,
+        class_name=sample.class_name,
     )

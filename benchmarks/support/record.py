@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import hashlib
 import json
 import sys
 import time
@@ -13,11 +14,19 @@ from typing import Any
 
 import torch
 
+import ditfuse
+
 
 def machine() -> dict[str, Any]:
     names = "torch", "triton", "diffusers", "transformers"
     versions = {name: metadata.version(name) for name in names}
     return {"device": torch.cuda.get_device_name(), "versions": versions}
+
+
+def source_digest() -> str:
+    """It changes with any file of the package, and needs no git."""
+    files = sorted(Path(ditfuse.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
 
 
 class Record:
@@ -31,7 +40,13 @@ class Record:
                 sys.exit(
                     f"{path} is from another device or other versions, so it cannot be resumed"
                 )
-        self.cases: dict[str, Any] = self.results["cases"]
+        self._source = source_digest()
+        found = self.results["cases"].items()
+        self.cases = {name: case for name, case in found if case.get("source") == self._source}
+        self.results["cases"] = self.cases
+
+    def add(self, name: str, figures: dict[str, Any]) -> None:
+        self.cases[name] = figures | {"source": self._source}
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:

@@ -47,6 +47,10 @@ class StepCase:
     more_inputs: Callable[[], dict[str, Any]] = dict
     times_first_call: bool = True
 
+    @property
+    def class_name(self) -> str:
+        return self.sample.class_name
+
     def _steps(self, sample: Sample) -> tuple[Any, dict[str, timing.Thunk]]:
         """The model to patch, and a step of each contender. They share their weights."""
         stock = sample.model(torch.bfloat16, "cuda")

@@ -97,6 +97,7 @@ def in_turns(thunks: dict[str, Thunk], rounds: int) -> dict[str, Turns]:
     """Each one's median time on the wall clock, and its peak of memory beyond what stays."""
     times: dict[str, list[float]] = {name: [] for name in thunks}
     peaks = {}
+    gc.collect()  # Building models makes a full collection due, which takes as long as a step.
     for _ in range(rounds):
         for name, thunk in thunks.items():
             torch.cuda.reset_peak_memory_stats()

@@ -93,6 +93,15 @@ def test_the_table_of_pipelines_comes_from_the_code():
         assert pipelines.page_text() == pipelines.PAGE.read_text()
 
 
+@pytest.mark.parametrize(
+    ("change", "counts"), [({"ms": 1}, True), ({"ms": 1e6}, False), ({"same_bits": False}, False)]
+)
+def test_a_part_counts_as_faster_only_with_stocks_bits_in_less_time(change, counts):
+    figures = pages.stored(ROOT / "docs")["cases"]
+    figures["FLUX.2's VAE, encode 1024²"]["contenders"]["ditfuse"] |= change
+    assert ("AutoencoderKLFlux2" in pipelines.faster_classes(figures)) == counts
+
+
 @pytest.mark.usefixtures("no_downloads")
 def test_the_training_example(capsys, monkeypatch):
     monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})

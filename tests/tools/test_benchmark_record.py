@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.__main__ import ROOT, find_cases, measure
-from benchmarks.support import pages
+from benchmarks.__main__ import measure
+from benchmarks.support import pages, record
+from benchmarks.support.cases import ROOT, find_cases
 from benchmarks.support.record import Record
 
 MACHINE = {"device": "a card", "versions": {"torch": "2.11.0"}}
@@ -17,9 +18,9 @@ def run(path, machine=MACHINE, resume=False, **divisors):
         (Path(), SimpleNamespace(name=name, run=lambda by=by: {"ms": 1 / by}))
         for name, by in divisors.items()
     ]
-    measure(cases, record := Record(path, machine, resume), brief=False)
+    measure(cases, kept := Record(path, machine, resume), brief=False)
     stored = json.loads(path.read_text())["cases"]
-    return record.failed, {name: case["ms"] for name, case in stored.items()}
+    return kept.failed, {name: case["ms"] for name, case in stored.items()}
 
 
 def test_a_failure_loses_one_case_and_resuming_runs_only_that(tmp_path):
@@ -27,6 +28,13 @@ def test_a_failure_loses_one_case_and_resuming_runs_only_that(tmp_path):
     assert run(path, a=1, b=0, c=3) == (["b"], {"a": 1, "c": 0.333})
     assert run(path, resume=True, a=2, b=2, c=2) == ([], {"a": 1, "b": 0.5, "c": 0.333})
     assert run(path, a=4) == ([], {"a": 0.25})
+
+
+def test_resuming_measures_again_what_is_of_other_code(tmp_path, monkeypatch):
+    path = tmp_path / "results.json"
+    run(path, a=1, b=1)
+    monkeypatch.setattr(record, "source_digest", lambda: "changed")
+    assert run(path, resume=True, a=2) == ([], {"a": 0.5})
 
 
 def test_figures_of_two_devices_are_never_mixed(tmp_path):
