@@ -6,7 +6,6 @@ import pytest
 import torch
 from diffusers import AutoencoderKL
 from diffusers.image_processor import VaeImageProcessor
-from huggingface_hub import snapshot_download
 from matplotlib import cbook
 from PIL import Image
 
@@ -15,17 +14,12 @@ from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from tests.support.bits import assert_same_bits
-
-NAME = "stabilityai/sd-vae-ft-mse"
+from tests.support.pretrained import downloaded
 
 
 @pytest.fixture(scope="module")
 def trained():
-    try:
-        folder = snapshot_download(NAME, allow_patterns=["config.json", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{NAME} cannot be downloaded ({type(error).__name__})")
-    return AutoencoderKL.from_pretrained(folder)
+    return AutoencoderKL.from_pretrained(downloaded("stabilityai/sd-vae-ft-mse"))
 
 
 def photograph(height, width):
