@@ -287,6 +287,18 @@ def test_a_result_may_be_written_to_but_not_what_was_saved(device):
         result.sum().backward()
 
 
+def test_a_scale_from_inference_mode_serves_as_in_eager(device):
+    """Eager saves `1 + scale`, and autograd would refuse the scale itself."""
+    x, _, p, _ = operands_of(device, torch.bfloat16)
+    with torch.inference_mode():
+        frozen = p.clone()
+    (due,) = torch.autograd.grad(x.requires_grad_() * (1 + frozen), x, x)
+    for scale in (p, frozen):
+        with backend("triton"), counting() as tally:
+            assert_same_bits(torch.autograd.grad(modulate(x, scale), x, x)[0], due)
+        assert tally.fused == 2
+
+
 @pytest.mark.parametrize("name", EVERY_OP)
 def test_second_and_batched_derivatives(name, device):
     """float64 has no kernels, so there autograd follows the reference from the start."""

@@ -128,13 +128,19 @@ class LowRankCall(NamedTuple):
         )
 
 
+def _product(dy: Tensor, operand: Tensor) -> Tensor:
+    """An autocast around the backward pass may give it another dtype, which autograd undoes."""
+    y = dy.mm(operand)
+    return y if y.dtype is dy.dtype else y.to(dy.dtype)
+
+
 def linear_gradients(
     dy: Tensor, x: Tensor | None, weight: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """The very products that autograd takes for `F.linear`. Each needs the other operand."""
     rows = dy.reshape(-1, dy.shape[-1])
-    dx = None if weight is None else rows.mm(weight).view(*dy.shape[:-1], -1)
-    return dx, None if x is None else rows.t().mm(x.flatten(0, -2))
+    dx = None if weight is None else _product(rows, weight).view(*dy.shape[:-1], -1)
+    return dx, None if x is None else _product(rows.t(), x.flatten(0, -2))
 
 
 def low_rank_gradients(

@@ -58,10 +58,17 @@ class Node:
             for key in derivative.saved
             if key is not None and (isinstance(key, int) or call[places[key]] is not None)
         }
+        saved = (call[place] for place in self.saved.values() if place < len(call))
+        self.copies = any(own is not None and own.is_inference() for own in saved)
         self.backward, self.constants = derivative.backward, derivative.constants
 
     def apply(self, run: Callable[[], list[Tensor]], fields: Sequence[Any]) -> list[Tensor]:
         return [*_apply((self, run, fields), *map(fields.__getitem__, self.terms.values()))]
+
+
+def _usable(x: Any) -> Any:
+    """Autograd refuses a tensor that was made in inference mode."""
+    return x.clone() if x is not None and x.is_inference() else x
 
 
 class _Fused(torch.autograd.Function):
@@ -70,7 +77,8 @@ class _Fused(torch.autograd.Function):
         node, run, fields = work
         # Autograd would forbid writing to a view that a reference has returned.
         results = [y if y._base is None else y.detach() for y in run()]
-        ctx.save_for_backward(*map((*fields, *results).__getitem__, node.saved.values()))
+        saved = map((*fields, *results).__getitem__, node.saved.values())
+        ctx.save_for_backward(*map(_usable, saved) if node.copies else saved)
         ctx.set_materialize_grads(False)
         if node.constants:
             ctx.mark_non_differentiable(*map(results.__getitem__, node.constants))
@@ -96,5 +104,6 @@ def pulled_back(
     """Autograd's gradients for `function(*inputs)`, which is the reference of a backward call."""
     twice = torch.is_grad_enabled()
     with torch.inference_mode(False):  # That enables autograd even inside a registered op.
+        inputs = [*map(_usable, inputs)]
         own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
         return [*torch.autograd.grad(function(*own), own, gradients, create_graph=twice)]

@@ -169,7 +169,8 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
         dropout, wanted = dropouts[name], downs[name].weight.dtype
         if x.dtype != wanted:
             is_last = name == adapters[-1] and wanted == torch.float32
-            if not (is_last and _is_cast_back(x, dropout, downs[name])):
+            # The backward pass must not depend on a leaf, which may be the caller's to overwrite.
+            if not (is_last and _is_cast_back(x, dropout, downs[name])) or (trains and x.is_leaf):
                 x = layer._cast_input_dtype(x, wanted)
         down = (
             _projected_down(downs[name], dropout, x, making) if making else downs[name](dropout(x))

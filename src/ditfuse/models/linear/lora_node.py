@@ -52,6 +52,10 @@ class _Adapted(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Adapted).apply
 
 
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True)
+
+
 def adapted(layer: Any, name: str, x: Tensor) -> Tensor | None:
     """A direct layer's result with that adapter, or None if this is not the usual case."""
     base, scaling = layer.base_layer, layer.scaling[name]
@@ -83,7 +87,9 @@ def adapted(layer: Any, name: str, x: Tensor) -> Tensor | None:
         and not (x.is_cuda and x.data_ptr() % ALIGNMENT)
     ):
         return None
-    cast = x if x.dtype is dtype else once_for_each_input(Tensor.to, x, dtype)
+    # A leaf may be the caller's, to overwrite or made in inference mode. Stock saves a copy of it.
+    is_copied = x.dtype is not dtype or (x.is_leaf and a.dtype is not dtype)
+    cast = once_for_each_input(_copy, x, dtype) if is_copied else x
     if not (current_step().has_ended and saves_through_hooks()):  # Else its graph is thrown away.
         a, b = autocast.cast_weight(a), autocast.cast_weight(b)
     return _apply((weight, bias, scaling), x, x, cast, a, b)
