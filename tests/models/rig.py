@@ -6,7 +6,7 @@ import functools
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ditfuse.models.parts import norms
 from ditfuse.patching.patcher import patch
@@ -39,6 +39,17 @@ def on_kernels(gradients=False):
         if not gradients:  # The model of CUDA's arithmetic cannot be traced or transformed.
             stack.enter_context(torch.no_grad()), stack.enter_context(as_on_gpu())
         yield
+
+
+def assert_same_attention_calls(stock, twin, inputs):
+    """People put SageAttention in the function's place, and its fourth parameter is no mask."""
+    found, attend = [], torch.nn.functional.scaled_dot_product_attention
+    for model in (stock, twin):
+        with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=attend) as spy:
+            model(**inputs)
+        calls = [(call.args, sorted(call.kwargs.items())) for call in spy.call_args_list]
+        found.append(tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), calls))
+    assert found[1] == found[0] != []
 
 
 class Rig:

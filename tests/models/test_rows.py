@@ -16,7 +16,7 @@ from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.relatives import RELATIVES
 from ditfuse.samples.text_encoders import TEXT_ENCODERS
 from ditfuse.samples.weights import seeded
-from tests.models.rig import Rig, tensors_of
+from tests.models.rig import Rig, assert_same_attention_calls, tensors_of
 from tests.support.bits import assert_same_bits
 from tests.support.cuda_autocast import with_cudas_lists
 
@@ -86,6 +86,14 @@ def test_clip(device, in_rows, layer_calls, name, dtype, batch, autocast):
     assert_same(*models, inputs | {"output_hidden_states": True}, autocast)
     assert_same(*models, {"input_ids": inputs["input_ids"][:, :1]}, autocast)
     assert (in_rows.call_count, layer_calls.call_count) == (6, 0)
+
+
+def test_a_replaced_attention_function_is_called_as_stock_calls_it(device, in_rows):
+    rig = Rig(SAMPLES["sdxl"].small(), device)
+    assert_same_attention_calls(rig.stock, patch(rig.twin), rig.inputs)
+    before = in_rows.call_count
+    assert_same_attention_calls(*clips(device), TEXT_ENCODERS["clip"].inputs(7, device))
+    assert in_rows.call_count > before > 0
 
 
 def test_clip_for_pictures(device, in_rows, layer_calls):

@@ -375,3 +375,16 @@ def test_a_patch_belongs_to_the_model_and_not_to_a_pipeline_that_shares_it():
     first = patch(tiny_pipeline())
     unpatch(type(first).from_pipe(first))
     assert "not patched" in report(first).parts["transformer"]
+
+
+@pytest.mark.filterwarnings("ignore:ditfuse fused nothing")
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "silu"])
+def test_a_replaced_function_of_pytorch_is_called_until_it_is_put_back(rig, monkeypatch, name):
+    rig.assert_all_fused()
+    usual = getattr(torch.nn.functional, name)
+    halved = functools.wraps(usual)(lambda *args, **kwargs: 0.5 * usual(*args, **kwargs))
+    with monkeypatch.context() as replacing:
+        replacing.setattr(torch.nn.functional, name, halved)
+        assert_same_bits(rig.run(rig.twin), rig.run(rig.stock))
+    assert f"replaced torch.nn.functional.{name}" in str(report(rig.twin))
+    rig.assert_same()

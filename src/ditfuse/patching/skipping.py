@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules.module import (
@@ -33,6 +34,16 @@ GLOBAL_HOOKS = (
     _global_backward_pre_hooks,
 )
 
+_FUNCTIONS = [
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
+    "normalize",
+    "silu",
+    "gelu",
+    "interpolate",
+    "pad",
+]
 _CALL, _CALL_IMPL = nn.Module.__call__, nn.Module._call_impl
 
 Function = TypeVar("Function")
@@ -136,6 +147,17 @@ class Reviewed:
             if name in module.__dict__:
                 return True
         return self.outdated()
+
+
+def replaced_function() -> str | None:
+    """Why no recipe may run, if other code has taken the place of a function that they restate."""
+    for name in _FUNCTIONS:
+        function = getattr(F, name)
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        is_eager = home.startswith("torch.") and not home.startswith("torch._dynamo")
+        if not ((is_eager or type(function) is BuiltinFunctionType) and function.__name__ == name):
+            return f"other code has replaced torch.nn.functional.{name}"
+    return None
 
 
 def class_of(module: object) -> type:

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from ditfuse.patching import autocast, checkpoint
 from ditfuse.patching.forwards import GRAPHS, MARK, Method
 from ditfuse.patching.recomputation import earlier_step, note_call
-from ditfuse.patching.skipping import runs_unknown_code
+from ditfuse.patching.skipping import replaced_function, runs_unknown_code
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.backlog import compiling_side_by_side
 from ditfuse.runtime.gradients import NEEDED
@@ -80,6 +80,7 @@ def run(
     devices, gradients = devices_of(args, kwargs), None
     trains = patch.trains
     reason = DISABLED if choice.is_disabled() else device_obstacle(*devices) or mode_obstacle()
+    reason = reason or replaced_function()
     if torch.is_grad_enabled() and not reason:
         gradients = gradient_obstacle(module, args, kwargs)
         reason = None if trains else gradients

@@ -19,7 +19,7 @@ from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from tests.models.denoisers import mutations
-from tests.models.rig import Rig, attentions, on_kernels, tensors_of
+from tests.models.rig import Rig, assert_same_attention_calls, attentions, on_kernels, tensors_of
 from tests.models.training import training
 from tests.support.bits import as_on_gpu, assert_same_bits
 from tests.support.tensors import real_strides
@@ -138,6 +138,12 @@ class NeverWorseContract:
         monkeypatch.setattr(kind, "forward", lambda self, x: 0.5 * forward(self, x))
         with torch.no_grad(), backend("torch"):
             assert_same_bits(rig.twin(**rig.inputs), rig.stock(**rig.inputs))
+        assert any("set to 'torch'" in reason for reason in report(rig.twin).reasons)
+
+    @pytest.mark.essential
+    def test_a_replaced_attention_function_is_called_as_stock_calls_it(self, rig):
+        with torch.no_grad(), backend("torch"):
+            assert_same_attention_calls(rig.stock, patch(rig.twin), rig.inputs)
         assert any("set to 'torch'" in reason for reason in report(rig.twin).reasons)
 
     def test_a_shallow_copy_runs_its_own_weights(self, rig):

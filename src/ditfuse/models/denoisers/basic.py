@@ -62,7 +62,7 @@ def _fits_rows(block: Any, x: Tensor, text: Any) -> bool:
 def _attended_rows(attn: Any, x: Tensor, context: Tensor, batch: int) -> Tensor:
     projections = linears(x, attn.to_q, attn.to_k, attn.to_v, context=context)
     q, k, v = rows.by_head(batch, attn.heads, *projections)
-    y = F.scaled_dot_product_attention(q, k, v)
+    y = F.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False)
     return rows.projected(functools.partial(project_out, attn), y)
 
 
@@ -170,8 +170,8 @@ def _undivided(attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None) -
     q = q.view(batch, -1, heads, size).transpose(1, 2)
     k = k.view(batch, -1, heads, size).transpose(1, 2)
     v = v.view(batch, -1, heads, size).transpose(1, 2)
-    y = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
-    y = project_out(attn, y.reshape(batch, -1, heads * size))
+    y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=0.0, is_causal=False)
+    y = project_out(attn, y.transpose(1, 2).reshape(batch, -1, heads * size))
     return y if y.is_contiguous() else y / 1.0
 
 

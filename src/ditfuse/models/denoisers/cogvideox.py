@@ -102,7 +102,8 @@ def attention(
     heads = stream(project(attn, x), (attn.heads, -1), attn.norm_q, attn.norm_k, head_major=True)
     (q, k), v = _queries_and_keys(attn, heads, words, image_rotary_emb), heads.v.transpose(1, 2)
     del heads
-    y = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    y = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=0.0, is_causal=False)
+    y = y.transpose(1, 2).flatten(2)
     text, video = apart(project_out(attn, y), words)
     return video, text
 

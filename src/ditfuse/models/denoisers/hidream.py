@@ -134,7 +134,8 @@ def attention(
         del added
     del own
     q, k, v = (part.transpose(1, 2) for part in heads)
-    y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
+    y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.0, is_causal=False)
+    y = y.transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
         return attn.to_out(y)
     y, text_y = apart(y, x.shape[1])

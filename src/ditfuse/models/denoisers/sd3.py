@@ -101,7 +101,8 @@ def attention(
         del added
     q, k, v = (x.transpose(1, 2) for x in heads)
     del own, heads
-    y = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).to(q.dtype)
+    y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.0, is_causal=False)
+    y = y.transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
         return project_out(attn, y)
     y, text_y = apart(y, image.shape[1])

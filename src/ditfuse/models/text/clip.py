@@ -58,7 +58,9 @@ def _in_rows(layer: Any, x: Tensor, batch: int, mask: Any, is_causal: bool | Non
     q, k, v = rows.by_head(batch, q.shape[1] // attn.head_dim, q, k, v)
     is_causal = attn.is_causal if is_causal is None else is_causal
     is_causal = is_causal and mask is None and q.shape[2] > 1
-    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=attn.scale)
+    y = F.scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, dropout_p=0.0, scale=attn.scale, is_causal=is_causal
+    )
     del q, k, v
     collect(attn, (), (None, None))
     x = rows.added(rows.projected(lambda y: attn.out_proj(y.contiguous()), y), x)
