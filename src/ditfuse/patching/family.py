@@ -28,6 +28,8 @@ class Family:
     """They apply anywhere in such a model."""
     dense_streams: type | None = None
     """The model that keeps its tokens transposed, but only hands them from block to block."""
+    stream_readers: str = ""
+    """A pattern for the names of its modules that get them. Each must be what stock has there."""
 
     @property
     def recipes(self) -> list[Recipe]:

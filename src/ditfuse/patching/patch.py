@@ -1,6 +1,7 @@
 """`Patch`, which the patched modules of one model share: its options, and its counts."""
 
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable, Collection
@@ -34,7 +35,7 @@ class Patch:
         self.model: Callable[[], nn.Module | None] = lambda: None
         """The model that it last adopted, if that is still there."""
         self.dense_streams = False
-        """Whether a transposed stream may be made contiguous, because no hook can see that."""
+        """Whether a transposed stream may be made contiguous, because no other code sees it."""
         self.outline: Outline | None = None
         """That of the model when its modules were last marked, unless one has changed."""
         self._layers = 0
@@ -79,9 +80,9 @@ class Patch:
             self._layers = len(search.layer_recipes())
         elif not is_as_left:
             self._intercept()
-        transposes = any(family.dense_streams is class_of(model) for family in self.families)
-        if transposes and self._hooks_made != RemovableHandle.next_id:
-            self.dense_streams = not any(map(has_torch_hooks, model.modules()))
+        transposing = [own for own in self.families if own.dense_streams is class_of(model)]
+        if transposing and self._hooks_made != RemovableHandle.next_id:
+            self.dense_streams = _hides_its_stream(model, transposing[0].stream_readers)
             self._hooks_made = RemovableHandle.next_id if self.dense_streams else -1
 
     def adopt(self, model: nn.Module) -> None:
@@ -161,6 +162,15 @@ class Patch:
 
     def _interception(self, places: list[tuple[Any, str]]) -> object:
         return dict_version(sys.modules), [getattr(*place, None) for place in places]
+
+
+def _hides_its_stream(model: nn.Module, readers: str) -> bool:
+    """Whether no code can see the stream's layout, or depends on it for its bits."""
+    for name, module in model.named_modules():
+        is_known = MARK in vars(module) or type(module) is nn.LayerNorm
+        if has_torch_hooks(module) or (not is_known and re.fullmatch(readers, name)):
+            return False
+    return True
 
 
 def unmark(model: nn.Module) -> None:

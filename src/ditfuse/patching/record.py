@@ -17,7 +17,13 @@ from torch.compiler import is_compiling
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
 from ditfuse.patching.recomputation import as_before
-from ditfuse.patching.skipping import FAMILIAR_CODE, GLOBAL_HOOKS, REVIEWED, only_collects
+from ditfuse.patching.skipping import (
+    FAMILIAR_CODE,
+    GLOBAL_HOOKS,
+    REVIEWED,
+    hides_a_parameter,
+    only_collects,
+)
 
 RECORD = "_ditfuse_record"
 
@@ -148,6 +154,7 @@ class _Survey:
         own, cls, is_block = vars(module), module.__class__, len(made) == 1
         made[module] = None
         self.containers.append(own)
+        self._is_known &= not hides_a_parameter(module)
         if "processor" in own:
             self._keep(own, "processor")
             self._watch_code(type(module.processor), "__call__")

@@ -183,9 +183,17 @@ def has_torch_hooks(module: nn.Module) -> bool:
     )
 
 
+def hides_a_parameter(module: nn.Module) -> bool:
+    """Recipes read a module's parameters, but its own code would find such an attribute first."""
+    own = module.__dict__
+    return ("weight" in own and "weight" in module._parameters) or (
+        "bias" in own and "bias" in module._parameters
+    )
+
+
 def is_altered(module: nn.Module) -> bool:
     """Whether calling `module` runs a hook, or code that replaces what its class had."""
-    if has_torch_hooks(module):
+    if has_torch_hooks(module) or hides_a_parameter(module):
         return True
     if "forward" in module.__dict__ and not is_class_forward(module.forward, module):
         return True
@@ -212,6 +220,9 @@ def may_skip(module: nn.Module, stock_class: Any) -> bool:
         return False
     if (reviewed := REVIEWED.get(stock_class)) is None or module._compiled_call_impl:
         return False
-    is_plain = stock_class.forward is reviewed.sole and "forward" not in module.__dict__
+    own = module.__dict__
+    is_plain = stock_class.forward is reviewed.sole and not (
+        "forward" in own or "weight" in own or "bias" in own
+    )
     is_hooked = has_torch_hooks(module) if is_plain else is_altered(module)
     return not (as_before(module, is_hooked) if torch.is_grad_enabled() else is_hooked)

@@ -228,4 +228,5 @@ FAMILY = Family(
         *(shared.ada_norm_zero, shared.ada_norm_single, shared.gelu_layer, *shared.NORMS),
     ],
     dense_streams=stock.HunyuanVideoTransformer3DModel,
+    stream_readers=r"(transformer_blocks\.\d+|norm_out)(\.norm[12]?)*",
 )

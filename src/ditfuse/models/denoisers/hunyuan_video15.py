@@ -57,5 +57,8 @@ def attention(
 
 _COPIES = copy_of(hunyuan_video.FAMILY, stock)
 FAMILY = dataclasses.replace(
-    _COPIES, parts=[*_COPIES.parts, attention], dense_streams=stock.HunyuanVideo15Transformer3DModel
+    _COPIES,
+    parts=[*_COPIES.parts, attention],
+    dense_streams=stock.HunyuanVideo15Transformer3DModel,
+    stream_readers=hunyuan_video.FAMILY.stream_readers,
 )

@@ -13,7 +13,7 @@ from ditfuse.patching import autocast
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined, note_called
-from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, may_skip
+from ditfuse.patching.skipping import Reviewed, constant_to_dynamo, hides_a_parameter, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.gradients import needed
 from ditfuse.runtime.step import current_step, may_need_gradients
@@ -93,7 +93,8 @@ def fusable(
     of_floats = "fp32" if upcast and cls is nn.LayerNorm else of_floats
     if reader and not own and "forward" in module.__dict__:
         module = borrowed(module, x.device)
-    norm = reader(module) if reader and (own or may_skip(module, cls)) else None
+    is_read = reader and (not hides_a_parameter(module) if own else may_skip(module, cls))
+    norm = reader(module) if reader and is_read else None
     upcasts = norm is not None and (norm.rounding == "fp32" or (upcast and of_floats == "fp32"))
     if norm is None or not (
         norm.width == x.shape[-1]

@@ -17,7 +17,7 @@ from ditfuse.patching import autocast
 from ditfuse.patching.arguments import Floats
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
-from ditfuse.patching.skipping import Reviewed, may_skip
+from ditfuse.patching.skipping import Reviewed, hides_a_parameter, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
 
 Reviewed(activations, "NewGELUActivation", reviewed="4b260b0d")
@@ -25,7 +25,7 @@ Reviewed(activations, "NewGELUActivation", reviewed="4b260b0d")
 
 def norm(module: Any, hidden_states: Floats) -> Tensor | Declined:
     """In fp16, the stream is fp32 and the weight is not."""
-    x, own = hidden_states, read_written_out(module)
+    x, own = hidden_states, None if hides_a_parameter(module) else read_written_out(module)
     if own is None or own.width != x.shape[-1] or own.weight.dtype not in KERNEL_DTYPES:  # type: ignore[union-attr]
         return Declined("its weight is not of a dtype and width that the recipe knows")
     return MODULATE(row_fields(x, norm=own, as_eager=True), (None,))[0]

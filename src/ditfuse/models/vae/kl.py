@@ -101,7 +101,8 @@ def _small_resnet_block(block: Any, x: Tensor, temb: Tensor | None) -> Tensor | 
     y = block.conv1(_activated(block.norm1, activation, x))
     if temb is not None:
         time = _time_embedding(block, temb)
-        fits = is_direct(block) and time.dtype is y.dtype and time.shape[:2] == y.shape[:2]
+        is_ours = is_direct(block) and may_skip(block.conv1, nn.Conv2d)
+        fits = is_ours and time.dtype is y.dtype and time.shape[:2] == y.shape[:2]
         y = y.add_(time) if fits and time.ndim == 4 and y.is_contiguous() else y + time
     y = _activated(block.norm2, activation, y)
     y = block.conv2(block.dropout(y))
