@@ -100,6 +100,23 @@ def test_what_a_forward_does_to_its_own_weights_survives(device, change):
     twins.assert_same_weights(unpatch(twins.ours))
 
 
+@pytest.mark.parametrize("lasts", [False, True], ids=["for a call", "for good"])
+def test_a_view_of_a_weight_outlives_its_blocks_call(device, lasts):
+    def prepare(model):
+        def keep(block, arguments):
+            model.views.setdefault(id(block), block.up.weight[1])
+
+        def use(last, arguments):
+            views, model.views = model.views, model.views if lasts else {}
+            return arguments[0] + sum(views.values())
+
+        model.views = {}
+        each(lambda block: block.register_forward_pre_hook(keep))(model)
+        model.last.register_forward_pre_hook(use)
+
+    Twins(device, prepare).assert_same(3)
+
+
 def test_data_that_is_put_aside_and_back_keeps_its_values(device):
     twins, aside = Twins(device), {}
     twins.assert_same()

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from unittest import mock
 
 import accelerate
 import diffusers
@@ -41,8 +42,9 @@ class Steps(Pair):
         self.cargo = tenancy_of(self.ours).tenant.cargo
 
     def assert_same(self, calls=3):
-        results = [self.assert_same_output(self.inputs) for _ in range(calls)]
-        assert self.cargo.slots
+        with mock.patch.object(self.cargo, "_give_up_the_slot_of") as giving_up:
+            results = [self.assert_same_output(self.inputs) for _ in range(calls)]
+        assert self.cargo.slots and not giving_up.called
         return results[-1]
 
 

@@ -164,6 +164,8 @@ class Cargo:
         finally:
             if parcel in self._lodgers:
                 parcel.leave_slot(weights.tensors_of(block))
+                if parcel.is_still_viewed():
+                    self._give_up_the_slot_of(parcel)
                 self._vacate(self._lodgers[: self._lodgers.index(parcel)])
                 self._advance()
 
@@ -186,6 +188,12 @@ class Cargo:
         finally:
             self._busy.remove(parcel)
             parcel.reclaim(addresses)
+
+    def _give_up_the_slot_of(self, parcel: Parcel) -> None:
+        """No upload overwrites it then, and it is freed with its last view."""
+        assert parcel.image is not None
+        start = parcel.image.buffer.data_ptr()
+        self.slots = [own for own in self.slots if not 0 <= start - own.data_ptr() < len(own)]
 
     def _vacate(self, parcels: list[Parcel]) -> None:
         """The host waits here, for a block before the one that it has just queued."""

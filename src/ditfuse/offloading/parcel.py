@@ -207,6 +207,13 @@ class Parcel:
                 tensor.data = tensor.clone()
         self.check()
 
+    def is_still_viewed(self) -> bool:
+        """After `leave_slot`: whether other code has kept a view of a weight, as in a result."""
+        assert self.image is not None
+        storages = (view.untyped_storage() for view in self.image.views.values())
+        # Our view and the storage's own Python object each count once.
+        return any(torch._C._storage_Use_Count(own._cdata) > 2 for own in storages)
+
     @as_memory
     def recall(self) -> None:
         """Writes the image home if it has changed, and gives it up."""
