@@ -100,6 +100,29 @@ def test_what_a_forward_does_to_its_own_weights_survives(device, change):
     twins.assert_same_weights(unpatch(twins.ours))
 
 
+@pytest.mark.parametrize("way", ["a hook", "a wrapped forward"])
+def test_weights_that_are_edited_as_the_call_starts(device, way, monkeypatch):
+    kind = type(link.link_to(torch.device(device)))
+    upload = kind.upload
+
+    def at_once(own, copies):
+        event = upload(own, copies)
+        own.finish_uploads()
+        return event
+
+    def prepare(model):
+        def edit(*_):
+            each(lambda block: block.up.weight.data.mul_(0.5))(model)
+
+        if way == "a hook":
+            model.register_forward_pre_hook(edit)
+        else:
+            model.forward = lambda x: edit() or Toy.forward(model, x)
+
+    monkeypatch.setattr(kind, "upload", at_once)
+    Twins(device, prepare).assert_same(4)
+
+
 @pytest.mark.parametrize("lasts", [False, True], ids=["for a call", "for good"])
 def test_a_view_of_a_weight_outlives_its_blocks_call(device, lasts):
     def prepare(model):

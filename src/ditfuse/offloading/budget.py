@@ -90,7 +90,9 @@ class Budget:
         return min(room, self._held() + self.link.room())
 
     @contextlib.contextmanager
-    def running(self, tenant: Tenant, call: Workload, extrapolate: bool) -> Iterator[None]:
+    def running(
+        self, tenant: Tenant, call: Workload, extrapolate: bool, at_once: bool
+    ) -> Iterator[None]:
         """Makes room for a call of that model, and notes what it has needed."""
         company = self._company(tenant)
         tenant.need = tenant.needs.of(call, extrapolate)
@@ -107,7 +109,8 @@ class Budget:
         tenant.wants_graphs = self.has_captured = False
         pressure, before = cap and self.link.pressure(), self._beside_weights()
         try:
-            with self.link.capped(cap) if cap else contextlib.nullcontext(), tenant.cargo.running():
+            capped = self.link.capped(cap) if cap else contextlib.nullcontext()
+            with capped, tenant.cargo.running(at_once):
                 yield
         except torch.OutOfMemoryError as error:
             self.forget(tenant)

@@ -140,12 +140,15 @@ class Cargo:
         self.link.finish_uploads()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """For a call of the model. Each block waits for its own weights, and for no others."""
+    def running(self, at_once: bool = True) -> Iterator[None]:
+        """For a call of the model. Each block waits for its own weights, and for no others.
+
+        Their uploads start `at_once`, or else when the first of them is called.
+        """
         try:
             self.is_running, self._called = True, {}
-            self._due = deque(own for own in self.parcels if own.image is None)
-            self._advance()
+            if at_once:
+                self._start_uploads()
             with self._using(self.trunk), gates.around(self.blocks, self._call):
                 yield
         finally:
@@ -153,8 +156,14 @@ class Cargo:
             self.settle()
             self.blocks = {block: self.blocks[block] for block in (*self._called, *self.blocks)}
 
+    def _start_uploads(self) -> None:
+        self._due = deque(own for own in self.parcels if own.image is None)
+        self._advance()
+
     def _call(self, block: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         parcel = self.blocks[block]
+        if not self._called:
+            self._start_uploads()
         self._called[block] = None
         if parcel in self._busy:
             return method(*args, **kwargs)

@@ -75,7 +75,9 @@ class Tenancy:
                 self._open_gates()
                 self.survey()
                 self._move_shared_weights(self.execution_device)
-                with self.budget.running(tenant, call, extrapolate=name not in _METHODS):
+                # Code that runs first may edit the weights that an early upload would read.
+                at_once = not (module._forward_pre_hooks or "forward" in vars(module))
+                with self.budget.running(tenant, call, name not in _METHODS, at_once):
                     if any(own.ndim and own.device != self.execution_device for own in given):
                         args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs))
                     if module in tenant.cargo.blocks:
