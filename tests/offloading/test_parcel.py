@@ -100,8 +100,8 @@ def test_what_a_forward_does_to_its_own_weights_survives(device, change):
     twins.assert_same_weights(unpatch(twins.ours))
 
 
-@pytest.mark.parametrize("way", ["a hook", "a wrapped forward"])
-def test_weights_that_are_edited_as_the_call_starts(device, way, monkeypatch):
+@pytest.mark.parametrize("way", ["a hook", "a wrapped forward", "a block's hook"])
+def test_weights_that_are_edited_while_others_are_on_their_way(device, way, monkeypatch):
     kind = type(link.link_to(torch.device(device)))
     upload = kind.upload
 
@@ -114,8 +114,13 @@ def test_weights_that_are_edited_as_the_call_starts(device, way, monkeypatch):
         def edit(*_):
             each(lambda block: block.up.weight.data.mul_(0.5))(model)
 
+        def edit_with_versions(*_):
+            each(lambda block: block.up.weight.mul_(0.5))(model)
+
         if way == "a hook":
             model.register_forward_pre_hook(edit)
+        elif way == "a block's hook":
+            model.blocks[1].register_forward_hook(edit_with_versions)
         else:
             model.forward = lambda x: edit() or Toy.forward(model, x)
 

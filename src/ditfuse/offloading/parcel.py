@@ -92,6 +92,8 @@ class Image:
 
     buffer: Tensor
     uploaded: Any
+    versions: list[int]
+    """Those of the parcel's tensors when the upload started."""
     views: dict[Place, Tensor] = field(default_factory=dict)
     """By their places at home."""
     homes: dict[Place, Tensor] = field(default_factory=dict)
@@ -164,13 +166,18 @@ class Parcel:
     def send(self, buffer: Tensor | None = None) -> None:
         """Starts its upload, to that buffer or to a new one."""
         buffer = self.link.allocate(self.nbytes) if buffer is None else buffer[: self.nbytes]
-        self.image = Image(buffer, self.link.upload(self._copies(buffer)))
+        self.image = Image(buffer, self.link.upload(self._copies(buffer)), self._versions())
+
+    def _versions(self) -> list[int]:
+        return [own._version for own in self.tensors if not own.is_inference()]
 
     @as_memory
     def point_to_image(self) -> None:
         image = self.image
         assert image is not None
         if not image.homes:
+            if image.versions != self._versions():  # One has been edited at home since.
+                image.uploaded = self.link.upload(self._copies(image.buffer))
             views = [
                 (own, _view(image.buffer, start + offset, own))
                 for home, start in self._stretches()

@@ -34,16 +34,7 @@ GLOBAL_HOOKS = (
     _global_backward_pre_hooks,
 )
 
-_FUNCTIONS = [
-    "layer_norm",
-    "rms_norm",
-    "group_norm",
-    "normalize",
-    "silu",
-    "gelu",
-    "interpolate",
-    "pad",
-]
+_NORMS = ("layer_norm", "rms_norm", "group_norm", "normalize")
 _CALL, _CALL_IMPL = nn.Module.__call__, nn.Module._call_impl
 
 Function = TypeVar("Function")
@@ -151,7 +142,7 @@ class Reviewed:
 
 def replaced_function() -> str | None:
     """Why no recipe may run, if other code has taken the place of a function that they restate."""
-    for name in _FUNCTIONS:
+    for name in (*_NORMS, "silu", "gelu", "interpolate", "pad"):
         function = getattr(F, name)
         home = getattr(function, "__globals__", {}).get("__name__", "")
         is_eager = home.startswith("torch.") and not home.startswith("torch._dynamo")
