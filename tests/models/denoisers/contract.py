@@ -50,6 +50,7 @@ class FamilyContract(NeverWorseContract, TrainingContract):
     sample = None
     fuses_whole_model = True  # Whether stock's `fuse_qkv_projections` works.
     left_by_fusing = ()  # The fallbacks that it causes.
+    unrouted = ()  # The settings with which the same modules run, whatever the values are.
     cacheable = True  # Whether stock's FirstBlockCache knows its blocks.
     follows_backend = True  # Whether stock's step takes the attention backend that is set.
     reports_a_processor = True  # Otherwise a subclass of stock's processor stays fused.
@@ -106,7 +107,7 @@ class FamilyContract(NeverWorseContract, TrainingContract):
     @pytest.mark.essential
     @pytest.mark.cpu_only("it launches nothing")
     def test_a_warm_block_runs_fewer_python_frames_than_stocks(self):
-        rig = Rig(self.sample.small().shallow(2), "cpu", batch=1)
+        rig = Rig(self.sample.small().shallow(2).with_config(**dict(self.unrouted)), "cpu", batch=1)
         assert_fewer_frames(rig.stock, patch(rig.twin), rig.inputs)
 
     def test_inference_mode(self, rig):

@@ -13,6 +13,7 @@ class TestHiDream(FamilyContract):
     family, sample = hidream.FAMILY, SAMPLES["hidream"]
     cacheable = capturable = False
     first_grid = (4, 6)  # A square has no mask, and so other kernels.
+    unrouted = (("num_routed_experts", 2),)
     unfused_in_training = ("HiDreamAttention",)
     test_fused_projections = None  # Stock has none.
     # Stock's experts do not compile as one graph.

@@ -97,8 +97,8 @@ def _heads(attn: Any, suffix: str, x: Tensor, dtype: torch.dtype, mask: Tensor |
     v = getattr(attn, f"to_v{suffix}")(x)
     if mask is not None:
         k = k if k_norm is None else scaled(k, norm=k_norm)
-        k, k_norm = k * mask.view(len(x), -1, 1), None
-    q, k, v = (y.unflatten(2, (attn.heads, -1)) for y in (q, k, v))
+        k, k_norm = k * mask.view(x.shape[0], -1, 1), None
+    q, k, v = map(torch.unflatten, (q, k, v), (2,) * 3, ((attn.heads, -1),) * 3)
     return Stream(q, k, v, q_norm, k_norm)
 
 
@@ -121,7 +121,7 @@ def attention(
         return Declined(NEEDED)
     x, text, matrices = norm_hidden_states, norm_encoder_hidden_states, image_rotary_emb
     tokens = x.shape[1] + (0 if text is None else text.shape[1])
-    due = (len(x), tokens, 1, attn.inner_dim // attn.heads // 2, 2, 2)
+    due = (x.shape[0], tokens, 1, attn.inner_dim // attn.heads // 2, 2, 2)
     if (matrices.shape, matrices.dtype, attn.single) != (due, torch.float32, text is None):
         return Declined("its rotations are not of a dtype and shape that the recipe knows")
     own, rope = _heads(attn, "", x, x.dtype, hidden_states_masks), matrix_rope(matrices)
@@ -133,7 +133,7 @@ def attention(
         heads = joint(own._replace(rope=first), added._replace(rope=second))
         del added
     del own
-    q, k, v = (part.transpose(1, 2) for part in heads)
+    q, k, v = [part.transpose(1, 2) for part in heads]
     y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.0, is_causal=False)
     y = y.transpose(1, 2).flatten(2).to(q.dtype)
     if text is None:
@@ -143,9 +143,9 @@ def attention(
 
 
 @Recipe(stock, "HiDreamImageFeedForwardSwiGLU", reviewed="2e364ac9")
-def mlp(module: Any, x: Floats) -> Tensor | Declined:
+def mlp(module: Any, x: Floats) -> Tensor:
     if x.ndim == 2:  # An expert gets another number of tokens each time, and each needs a plan.
-        return Declined("")
+        return module.w2(F.silu(module.w1(x)) * module.w3(x))
     return swiglu_mlp(x, module.w1, module.w3, module.w2)
 
 
