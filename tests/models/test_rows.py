@@ -96,6 +96,16 @@ def test_a_replaced_attention_function_is_called_as_stock_calls_it(device, in_ro
     assert in_rows.call_count > before > 0
 
 
+@each_case
+def test_clip_with_eager_attention_keeps_its_tokens(device, in_rows, dtype, batch, autocast):
+    models, inputs = clips(device, dtype, "clip-g"), TEXT_ENCODERS["clip"].inputs(7, device, batch)
+    for model in models:
+        model.set_attn_implementation("eager")
+    assert_same(*models, inputs | {"output_attentions": True}, autocast)
+    assert_same(*models, {"input_ids": inputs["input_ids"]}, autocast)
+    assert not in_rows.called
+
+
 def test_clip_for_pictures(device, in_rows, layer_calls):
     config = transformers.CLIPVisionConfig(
         hidden_size=64, intermediate_size=96, num_attention_heads=2, num_hidden_layers=2

@@ -62,6 +62,10 @@ def forward(model, inputs, autocast=None):
         return tensors_of(model(**inputs))
 
 
+def loss_of(model, inputs):
+    return forward(model, inputs, torch.bfloat16)[0].float().square().sum()
+
+
 def step(model, inputs, autocast=None):
     """The results, every gradient by its name, and the layouts of the backward pass."""
 

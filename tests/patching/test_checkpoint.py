@@ -14,7 +14,7 @@ from ditfuse.runtime.choice import backend
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.training import trained
 from tests.models.rig import Rig
-from tests.models.training import assert_same_step, forward, training, with_lora
+from tests.models.training import assert_same_step, loss_of, training, with_lora
 from tests.support.bits import assert_same_bits
 
 BF16 = torch.bfloat16
@@ -42,10 +42,6 @@ def checkpointed(device, order="after", family="flux2", **lora):
     rig = Rig(SAMPLES[family].small(), device)
     rig.enable(enable, order)
     return rig
-
-
-def loss_of(model, inputs):
-    return forward(model, inputs, BF16)[0].float().square().sum()
 
 
 @pytest.mark.parametrize(("order", "family"), [("before", "flux2"), ("after", "sdxl")])

@@ -10,14 +10,10 @@ from ditfuse.runtime.step import counting
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.training import trained
 from tests.models.rig import Rig, tensors_of
-from tests.models.training import forward, training, with_lora
+from tests.models.training import loss_of, training, with_lora
 from tests.support.bits import assert_same_bits
 
 pytestmark = pytest.mark.without_a_gpu
-
-
-def loss_of(model, inputs):
-    return forward(model, inputs, torch.bfloat16)[0].float().square().sum()
 
 
 def gradients(loss, model):

@@ -35,6 +35,11 @@ def is_ours(function: Any) -> bool:
     return stock_of(function) is not function
 
 
+def cells_of(function: FunctionType) -> dict[str, CellType]:
+    """Its closure, by the names of the variables."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
 @functools.cache  # Hooks keep the function that they found, so it must not change between patches.
 def _ours(wrap: Wrap, cls: type, stock: Method, name: str) -> Method:
     function = functools.wraps(stock)(wrap(cls, stock, name))
@@ -50,9 +55,9 @@ def _replace(cls: type, name: str, new: Method) -> None:
     setattr(cls, name, new)
     stock = stock_of(new)
     if type(stock) is FunctionType:
-        for variable, cell in zip(stock.__code__.co_freevars, stock.__closure__ or ()):
-            if variable == stock.__code__.co_name and cell.cell_contents is old:
-                cell.cell_contents = new
+        cell = cells_of(stock).get(stock.__code__.co_name)
+        if cell and cell.cell_contents is old:
+            cell.cell_contents = new
 
 
 def intercept(cls: type, name: str, wrap: Wrap) -> None:
@@ -98,7 +103,7 @@ def _prepared_forward(module: nn.Module) -> CellType | None:
     wrapper = getattr(converter, "model_forward", None)
     if type(wrapper) is not FunctionType or wrapper.__code__.co_name != "decorate_autocast":
         return None
-    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or ())).get("func")
+    cell = cells_of(wrapper).get("func")
     return cell if cell and stock_of(cell.cell_contents) is stock_of(type(module).forward) else None
 
 

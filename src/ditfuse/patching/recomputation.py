@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ditfuse.patching.forwards import cells_of
 from ditfuse.runtime.step import Step, current_step
 
 _calls = WeakKeyDictionary[object, dict[nn.Module, list[Step]]]()
@@ -41,8 +42,7 @@ def _frames(pack: Any) -> tuple[object, object]:
     """PyTorch's checkpoint with this hook: first for a forward pass, second for a recomputation."""
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None, None
-    pack = inspect.unwrap(pack)
-    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or ()))
+    cells = cells_of(inspect.unwrap(pack))
     anew, again = cells.get("frame"), cells.get("target_frame_ref")
     return anew and anew.cell_contents, again and again.cell_contents()
 
