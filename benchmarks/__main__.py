@@ -6,22 +6,26 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.support import pages
+from benchmarks.support import crew, pages
 from benchmarks.support.cases import ROOT, find_cases
 from benchmarks.support.op_case import OpCase
 from benchmarks.support.part_case import PartCase
-from benchmarks.support.record import Record, machine, source_digest
+from benchmarks.support.record import Record, free_memory, machine, source_digest
 from benchmarks.support.step_case import StepCase
 from benchmarks.support.tables import tables
 from benchmarks.support.training_case import TrainingCase
 
 DOCS = ROOT.parent / "docs"
+
+Cases = list[tuple[Path, Any]]
 
 
 def in_new_process(file: Path, name: str, contenders: str, **environment: str) -> dict[str, float]:
@@ -42,9 +46,7 @@ def in_new_process(file: Path, name: str, contenders: str, **environment: str) -
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def first_calls(
-    cases: list[tuple[Path, Any]], record: Record, timed: bool
-) -> dict[str, dict[str, float]]:
+def first_calls(cases: Cases, record: Record, timed: bool) -> dict[str, dict[str, float]]:
     """Fills the compilers' caches for the main run, and times first steps in new processes."""
 
     def patched(file: Path, name: str) -> dict[str, float]:
@@ -69,25 +71,55 @@ def first_calls(
     return found
 
 
-def measure(cases: list[tuple[Path, Any]], record: Record, brief: bool) -> None:
+def _run_in_a_worker(file: Path, name: str, method: str) -> tuple[dict[str, Any], int]:
+    torch.set_grad_enabled(False)
+    (case,) = (case for _, case in find_cases([file], name) if case.name == name)
+    try:
+        return _run(case, method)
+    finally:
+        free_memory()
+
+
+def _run(case: Any, method: str) -> tuple[dict[str, Any], int]:
+    return getattr(case, method)(), torch.cuda.max_memory_reserved()
+
+
+def _runs(cases: Cases, method: str, workers: int) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Each case's name, and a function that gives its figures and what it reserved on the GPU."""
+    if workers == 1:
+        return ((case.name, partial(_run, case, method)) for _, case in cases)
+    published, room = pages.stored(DOCS)["cases"], 0.9 * torch.cuda.mem_get_info()[0]
+    jobs = [
+        crew.Job(
+            case.name,
+            partial(_run_in_a_worker, file, case.name, method),
+            published.get(case.name, {}).get("gpu_bytes", room / 2),
+        )
+        for file, case in cases
+    ]
+    return ((name, future.result) for name, future in crew.side_by_side(jobs, workers, room))
+
+
+def measure(cases: Cases, record: Record, brief: bool, workers: int = 1) -> None:
     due = [(file, case) for file, case in cases if case.name not in record.cases]
     due = [(file, case) for file, case in due if getattr(case, "is_possible", True)]
-    firsts = first_calls(due, record, timed=not brief)
-    for _, case in due:
-        with record.step(case.name):
-            record.add(case.name, case.run() | firsts.get(case.name, {}))
+    firsts = {} if brief and workers > 1 else first_calls(due, record, timed=not brief)
+    for name, run in _runs(due, "run", workers):
+        with record.step(name):
+            figures, nbytes = run()
+            record.add(name, figures | firsts.get(name, {}) | {"gpu_bytes": nbytes})
     # Profiles come last: once the profiler has run, every launch in the process is slower.
-    for _, case in cases:
-        found = record.cases.get(case.name)
-        if (
-            isinstance(case, (StepCase, PartCase, TrainingCase))
-            and found
-            and not (brief or "profiled" in found)
-        ):
-            with record.step(f"profile of {case.name}"):
-                for name, profile in case.profiles().items():
-                    found["contenders"][name] |= profile
-                found["profiled"] = True
+    due = [
+        (file, case)
+        for file, case in cases
+        if isinstance(case, (StepCase, PartCase, TrainingCase))
+        and not (brief or "profiled" in record.cases.get(case.name, ["profiled"]))
+    ]
+    for name, run in _runs(due, "profiles", workers):
+        with record.step(f"profile of {name}"):
+            for contender, profile in run()[0].items():
+                record.cases[name]["contenders"][contender] |= profile
+            record.cases[name]["profiled"] = True
 
 
 def main() -> None:
@@ -103,6 +135,7 @@ def main() -> None:
         "--publish", type=Path, metavar="JSON", help="run nothing; put these results in the docs"
     )
     parser.add_argument("--brief", action="store_true", help="leave out profiles and first steps")
+    parser.add_argument("--jobs", type=int, default=1, help="cases that are prepared at a time")
     parser.add_argument("--resume", action="store_true", help="keep what the folder has already")
     parser.add_argument(
         "--outdated", action="store_true", help="only cases whose published figure is of other code"
@@ -129,7 +162,7 @@ def main() -> None:
         return
     given.output.mkdir(parents=True, exist_ok=True)
     record = Record(given.output / "results.json", machine(), given.resume)
-    measure(cases, record, given.brief)
+    measure(cases, record, given.brief, given.jobs)
     text = "\n\n".join(tables(record.results).values())
     (given.output / "results.md").write_text(text + "\n")
     print(text)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks.support import timing
+from benchmarks.support.crew import alone
 from benchmarks.support.part_case import PartCase, sharing_weights, stepping
 from benchmarks.support.step_case import HOST_BOUND_ROUNDS, compile_blocks, profile
 from ditfuse.dynamo.backend import compile_graph
@@ -31,7 +32,8 @@ class BackendCase(PartCase):
         return dict(counts.reasons)
 
     def measure(self, models: dict[str, Any]) -> dict[str, Any]:
-        firsts = {name: timing.wall_time(call) for name, call in self.calls(models).items()}
+        with alone():
+            firsts = {name: timing.wall_time(call) for name, call in self.calls(models).items()}
         return super().measure(models) | {"kind": "backend", "first_s": firsts}
 
     def profiles(self) -> dict[str, dict[str, float]]:

@@ -17,6 +17,7 @@ import torch
 from diffusers.hooks import apply_group_offloading
 
 from benchmarks.support import timing
+from benchmarks.support.crew import alone
 from benchmarks.support.part_case import comparable
 from ditfuse.offloading.link import Link
 from ditfuse.patching.patcher import offload, patch
@@ -33,7 +34,8 @@ def link_speed() -> float:
     """Bytes a second, from pinned memory."""
     source = torch.empty(2**28, dtype=torch.uint8, pin_memory=True)
     upload = functools.partial(torch.empty_like(source, device="cuda").copy_, source, True)
-    return source.nbytes / min(timing.wall_time(upload) for _ in range(5))
+    with alone():
+        return source.nbytes / min(timing.wall_time(upload) for _ in range(5))
 
 
 def _host_bytes() -> int:
@@ -62,13 +64,19 @@ class _Case:
         self, target: Any, due: list[Any], warm_ups: int, rounds: int = 0
     ) -> dict[str, Any]:
         """The peaks of memory cover the first calls too."""
-        before, outputs, times = _start_anew(), [], []
-        for _ in range(warm_ups + (rounds or self.rounds)):
-            times.append(timing.wall_time(lambda: outputs.append(self.call(target))))
+        before, outputs = _start_anew(), list[Any]()
+
+        def checked() -> float:
+            seconds = timing.wall_time(lambda: outputs.append(self.call(target)))
             outputs[-1] = all(map(same_bits, comparable(outputs[-1]), due))
+            return seconds
+
+        for _ in range(warm_ups):
+            checked()
+        with alone():
+            times = [checked() for _ in range(rounds or self.rounds)]
         return {
-            "ms": 1e3 * statistics.median(times[warm_ups:]),
-            "first_s": times[0],
+            "ms": 1e3 * statistics.median(times),
             "same_bits": all(outputs),
             "allocated_bytes": torch.cuda.max_memory_allocated(),
             "reserved_bytes": torch.cuda.max_memory_reserved(),

@@ -29,6 +29,12 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
 
 
+def free_memory() -> None:
+    torch.compiler.reset()
+    gc.collect()  # A compiled module refers to itself, so only this frees its weights.
+    torch.cuda.empty_cache()
+
+
 class Record:
     def __init__(self, path: Path, machine: dict[str, Any], resume: bool) -> None:
         self._path, self._start = path, time.monotonic()
@@ -58,6 +64,4 @@ class Record:
         print(f"{time.monotonic() - self._start:4.0f} s  {name}", file=sys.stderr, flush=True)
         rounded = json.loads(json.dumps(self.results), parse_float=lambda x: round(float(x), 3))
         self._path.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n")
-        torch.compiler.reset()
-        gc.collect()  # A compiled module refers to itself, so only this frees its weights.
-        torch.cuda.empty_cache()
+        free_memory()

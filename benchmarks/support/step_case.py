@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
+from benchmarks.support.crew import alone
 from ditfuse.patching.family import Family
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
@@ -74,7 +75,8 @@ class StepCase:
 
     def run(self) -> dict[str, Any]:
         ours, steps = self._steps(self.sample)
-        patch_seconds = timing.wall_time(lambda: patch(ours))
+        with alone():
+            patch_seconds = timing.wall_time(lambda: patch(ours))
         outputs = {name: tree_leaves(step()) for name, step in steps.items()}
         outputs["ditfuse"] += tree_leaves(steps["ditfuse"]())  # The first was partly PyTorch's.
         contenders = {
@@ -105,7 +107,8 @@ def profile(step: timing.Thunk) -> dict[str, float]:
     """Device time by kind, launches, and the peak of memory beyond weights and inputs."""
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profiler, alone():
         timing.wall_time(step)
     found = {f"{kind}_ms": 0.0 for kind in _KINDS} | {"launches": 0}
     for event in profiler.profiler.kineto_results.events():

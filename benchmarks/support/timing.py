@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.support.crew import alone
+
 Thunk = Callable[[], object]
 
 ROTATION_BYTES = 400e6  # Several times any L2 cache.
@@ -38,7 +40,8 @@ def capture(thunks: Sequence[Thunk]) -> Callable[[], float]:
 
 def device_time(thunks: Sequence[Thunk]) -> float:
     replay = capture(thunks)
-    return statistics.median(replay() for _ in range(7))
+    with alone():
+        return statistics.median(replay() for _ in range(7))
 
 
 def copy_time(moved: int) -> float:
@@ -54,6 +57,7 @@ def rotations(moved: int) -> int:
     return min(max(int(ROTATION_BYTES // moved) + 1, 2), 48)
 
 
+@alone()
 def host_times(thunks: dict[str, Thunk], calls: int = 20) -> dict[str, float]:
     """µs that each call keeps the host busy: the best of interleaved batches, as hosts are noisy.
 
@@ -98,11 +102,12 @@ def in_turns(thunks: dict[str, Thunk], rounds: int) -> dict[str, Turns]:
     times: dict[str, list[float]] = {name: [] for name in thunks}
     peaks = {}
     gc.collect()  # Building models makes a full collection due, which takes as long as a step.
-    for _ in range(rounds):
-        for name, thunk in thunks.items():
-            torch.cuda.reset_peak_memory_stats()
-            times[name].append(wall_time(thunk))
-            peaks[name] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    with alone():
+        for _ in range(rounds):
+            for name, thunk in thunks.items():
+                torch.cuda.reset_peak_memory_stats()
+                times[name].append(wall_time(thunk))
+                peaks[name] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     return {name: Turns(1e3 * statistics.median(times[name]), peaks[name]) for name in thunks}
 
 

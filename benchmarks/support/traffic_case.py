@@ -1,5 +1,6 @@
 """A seeded stream of requests, served by stock, by the patched model, and with graphs."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
+from benchmarks.support.crew import alone
 from benchmarks.support.part_case import sharing_weights
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
@@ -95,14 +97,16 @@ class TrafficCase:
         """The figures, and the model with its graphs."""
         models, same = self._models(), dict.fromkeys(("stock", "ditfuse", "graphs"), True)
         seconds, results = Counter[str](), list[Any]()
-        for number, calls in enumerate(self._calls(models)):
-            if number == self.warm_up:
-                report(models["graphs"], reset=True)
-                seconds.clear()
-            results.clear()
-            for name, call in calls.items():
-                seconds[name] += clock(lambda call=call: results.append(call()))
-                same[name] &= all(map(same_bits, results[-1], results[0]))
+        with contextlib.ExitStack() as stack:
+            for number, calls in enumerate(self._calls(models)):
+                if number == self.warm_up:
+                    stack.enter_context(alone())
+                    report(models["graphs"], reset=True)
+                    seconds.clear()
+                results.clear()
+                for name, call in calls.items():
+                    seconds[name] += clock(lambda call=call: results.append(call()))
+                    same[name] &= all(map(same_bits, results[-1], results[0]))
         counts = report(models["graphs"])
         contenders = {
             name: {"ms": 1e3 * seconds[name] / self.requests, "same_bits": own}
