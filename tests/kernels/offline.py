@@ -58,7 +58,7 @@ def calls():
     group = {"norm": "group", "groups": 32, "out_axes": last}
     return {
         "channel norm": ChannelCall(
-            maps, c, maps, None, c, None, maps, True, activation="silu", **unit
+            maps, c, maps, None, c, None, maps, True, activation="silu", tail=2, **unit
         ),
         "channel norm after PyTorch's sum": ChannelCall(
             maps, weight=c, statistic=planar[:, :1].float(), out_axes=last, **unit

@@ -23,7 +23,7 @@ def _ops_of_recipes():
     call = ChannelCall(
         maps, channels, maps, None, channels, None, maps[:, :, :2].clone(), True, **stages
     )
-    CHANNEL_WITH_SUM(call, (None, None))
+    CHANNEL_WITH_SUM(call._replace(tail=2), (None, None, None))
     CHANNEL(
         ChannelCall(maps, doubles_space=True, padding=(1, 1, 1, 1), space_mode="reflect"), (None,)
     )

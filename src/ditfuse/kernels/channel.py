@@ -55,6 +55,7 @@ def channel_kernel(
     history: "tl.tuple | None",
     statistic: "tl.tuple | None",
     sum_out: "tl.tuple | None",
+    tail_out: "tl.tuple | None",
     out: tl.tuple,
     grid: tl.tuple,
     frames: tl.tuple,
@@ -69,7 +70,10 @@ def channel_kernel(
     POSITIONS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """An axis is `(size, padding before, 1 if it is doubled)`; `frames` ends with the history's."""
+    """An axis is `(size, padding before, 1 if it is doubled)`.
+
+    `frames` goes on with the history's size, and the result's first frame that is in the tail.
+    """
     target, present = _locate(grid, POSITIONS)
     row, column, inside, readable = target[2], target[3], present, present
     if rows is not None:
@@ -80,6 +84,7 @@ def channel_kernel(
         if SPACE_MODE == "constant":
             readable = inside
     frame, inside_frames = source_index(target[1], frames, TIME_MODE)
+    kept, is_kept = (target[0], target[1] - frames[4], row, column), target[1] >= frames[4]
 
     if TIME_MODE == "constant" and not inside_frames:
         earlier = (target[0], frame + frames[3], row, column)
@@ -91,6 +96,8 @@ def channel_kernel(
             else:
                 filling = load_map(history, earlier, remembered, span)
             store_map(out, target, present, span, filling)
+            if tail_out is not None:
+                store_map(tail_out, kept, inside & is_kept, span, filling)
     else:
         place = (
             target[0],
@@ -121,7 +128,10 @@ def channel_kernel(
                 y = activate(y, ACTIVATION, None).to(y.dtype)
             if rows is not None and SPACE_MODE == "constant":
                 y = tl.where(inside[:, None], y, 0)
-            store_map(out, target, present, span, y.to(out[0].dtype.element_ty))
+            y = y.to(out[0].dtype.element_ty)
+            store_map(out, target, present, span, y)
+            if tail_out is not None:
+                store_map(tail_out, kept, inside & is_kept, span, y)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ def head_backward_kernel(
         if ROPE is not None:
             gradient = _turned_back(gradient, cos, sin, DTYPE, ROPE)
         gradient, again, for_weight = norm_gradients(
-            gradient.to(DTYPE), x, mean, spread, weight, NORM
+            gradient.to(DTYPE), x, mean, spread, weight, None, NORM
         )
         if weight_out is not None:
             store(weight_out, tile, for_weight)

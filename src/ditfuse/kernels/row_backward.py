@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ditfuse.kernels.row import applied, choice_of, parameter_of
-from ditfuse.kernels.stages.addressing import load, locate, prefetch_row, row_offset, store
+from ditfuse.kernels.stages.addressing import address, load, locate, prefetch_row, row_offset, store
 from ditfuse.kernels.stages.arithmetic import add, multiply
 from ditfuse.kernels.stages.normalise import finish, norm_gradients, statistics
 
@@ -50,7 +50,9 @@ def row_backward_kernel(
         y = x
     if NORM is not None:
         mean, spread = statistics(x, numbers, NORM)
+        weight_at = None
         if weight is not None:
+            weight_at = address(weight, tile), tile[2]
             weight = load(weight, tile)
         if bias is not None:
             bias = load(bias, tile)
@@ -69,7 +71,7 @@ def row_backward_kernel(
 
     if NORM is not None:
         gradient, again, for_weight = norm_gradients(
-            gradient.to(y.dtype), x, mean, spread, weight, NORM
+            gradient.to(y.dtype), x, mean, spread, weight, weight_at, NORM
         )
         if weight_out is not None:
             store(weight_out, tile, for_weight)

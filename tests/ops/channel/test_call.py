@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ditfuse.ops.channel import axes, position_norms
-from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
+from ditfuse.ops.channel import call as channel
+from ditfuse.ops.channel.call import ChannelCall
 from ditfuse.ops.channel.fields import PAD_MODES
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits, on_kernel
@@ -18,7 +19,7 @@ ORDERS = st.sampled_from([PLANAR, LAST, BY_FRAME])
 
 
 def run(call):
-    return CHANNEL_WITH_SUM(call, (None, None)) if call.keeps_sum else CHANNEL(call, (None,))
+    return channel.run(call, (None,) * (1 + call.keeps_sum + bool(call.tail)))
 
 
 def wide(parameter):
@@ -33,12 +34,15 @@ def wide(parameter):
     padding=st.tuples(*[st.integers(0, 1)] * 6),
     modes=st.tuples(st.sampled_from(PAD_MODES), st.sampled_from(PAD_MODES[:2])),
     orders=st.tuples(ORDERS, ORDERS, ORDERS),
+    tail=st.integers(0, 3),
     element=DTYPES,
     kind=VALUES,
     seed=SEEDS,
 )
 @pytest.mark.each_triton
-def test_any_shape(device, shape, terms, norm, flags, padding, modes, orders, element, kind, seed):
+def test_any_shape(
+    device, shape, terms, norm, flags, padding, modes, orders, tail, element, kind, seed
+):
     torch.manual_seed(seed)
     make, channels = maker(device, element), shape[1]
     keeps_sum, activated, doubles_space, doubles_time, remembers = flags
@@ -66,6 +70,7 @@ def test_any_shape(device, shape, terms, norm, flags, padding, modes, orders, el
         space_mode=modes[0],
         time_mode=modes[1],
         out_axes=orders[2],
+        tail=0 if doubles_space else min(tail, shape[2] + padding[4]),
     )
     assert_agree(lambda: run(call))
 
@@ -81,10 +86,11 @@ def test_wans_chain_matches_torch(device, dtype, order, channels):
     def eager():
         total = axes.arranged(x + wide(bias) + skip, order)
         y = F.silu(F.normalize(total.float(), dim=1).to(dtype) * scale * wide(gamma) + 0.0)
-        return total, F.pad(torch.cat([history, y], 2), (1, 1, 1, 1, 1, 0))
+        frames = torch.cat([history, y], 2)
+        return total, frames, F.pad(frames, (1, 1, 1, 1, 1, 0))
 
     stages = {"norm": "unit", "norm_axes": order, "eps": 1e-12, "factor": scale}
-    stages |= {"activation": "silu", "padding": (1, 1, 1, 1, 2, 0), "out_axes": LAST}
+    stages |= {"activation": "silu", "padding": (1, 1, 1, 1, 2, 0), "out_axes": LAST, "tail": 3}
     call = ChannelCall(
         axes.arranged(x, LAST), bias, skip, None, gamma, None, history, True, **stages
     )
@@ -117,7 +123,8 @@ def test_bytes_of_all_values_from_0_to_1_are_numpys(device, element):
 def test_pytorch_normalises_if_the_self_check_fails(device, auto_has_kernels, monkeypatch):
     monkeypatch.setattr(position_norms, "_PROBE_POSITIONS", 128)
     make = maker(device, torch.bfloat16)
-    call = ChannelCall(make(1, 8, 2, 8, 8), make(8), keeps_sum=True, norm="rms", activation="silu")
+    stages = {"norm": "rms", "activation": "silu", "tail": 1}
+    call = ChannelCall(make(1, 8, 2, 8, 8), make(8), keeps_sum=True, **stages)
     with as_on_gpu(), counting() as tally:
         assert_same_bits(run(call), call.reference())
         assert (tally.fused, tally.reasons) == (1, {})
@@ -130,12 +137,12 @@ def test_pytorch_normalises_if_the_self_check_fails(device, auto_has_kernels, mo
 
 @pytest.mark.parametrize("kind", ["unit", "rms", "rsqrt"])
 def test_pytorch_only_adds_up_more_than_1020_planar_channels(device, dtype, kind):
-    make, shape = maker(device, dtype), (1, 1152, 2, 16, 18)
+    make, shape = maker(device, dtype), (1, 1152, 1, 16, 18)
     x, residual = (axes.arranged(make(*shape), LAST) for _ in range(2))
     x[..., 0, 0] = residual[..., 0, 0] = 0
     stages = {"norm": kind, "norm_axes": PLANAR, "eps": 1e-12, "activation": "silu"}
     stages |= {"weight": None if kind == "rms" else make(1152), "padding": (1, 1, 1, 1, 2, 0)}
-    call = ChannelCall(x, None, residual, keeps_sum=True, out_axes=LAST, **stages)
+    call = ChannelCall(x, None, residual, keeps_sum=True, out_axes=LAST, tail=2, **stages)
     with as_on_gpu(), counting() as tally:
         assert_same_bits(on_kernel(lambda: run(call)), call.reference())
     assert tally.fused == 2

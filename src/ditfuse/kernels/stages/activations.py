@@ -59,6 +59,16 @@ def _sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _silu_of_16_bits(z: tl.tensor) -> tl.tensor:
+    """In half the steps of `divide`, and without its branch (docs/arithmetic.md)."""
+    a, b = z * 0.25, fma(libdevice.exp(z * -1.0), 0.25, 0.25)
+    reciprocal = libdevice.fast_dividef(tl.full(b.shape, 1.0, tl.float32), b)
+    rough = a * reciprocal
+    refined = fma(fma(b, rough, a * -1.0), reciprocal * -1.0, rough)
+    return tl.where(refined == refined, refined, rough)  # An infinity has no remainder.
+
+
+@triton.jit
 def _gelu_tanh(z: tl.tensor) -> tl.tensor:
     return _tanh(0.7978845608028654 * fma(0.044715, z * z * z, z))
 
@@ -67,7 +77,9 @@ def _gelu_tanh(z: tl.tensor) -> tl.tensor:
 def activate(x: tl.tensor, FUNCTION: tl.constexpr, ERF: tl.constexpr) -> tl.tensor:
     """The result is for the caller to round."""
     z = x.to(tl.float32)
-    if FUNCTION == "silu":
+    if FUNCTION == "silu" and x.dtype.primitive_bitwidth == 16:
+        return _silu_of_16_bits(z)
+    elif FUNCTION == "silu":
         return divide(z, 1.0 + libdevice.exp(z * -1.0))
     elif FUNCTION == "sigmoid":
         return _sigmoid(z)

@@ -117,11 +117,13 @@ def norm_gradients(
     mean: tl.tensor,
     scale: tl.tensor,
     weight: "tl.tensor | None",
+    weight_at: "tl.tuple | None",
     NORM: tl.constexpr,
 ) -> tl.tuple:
     """The derivative of `finish`: x's two terms, and the weight's before its sum.
 
     The second counts only if the norm uses x twice, and the last only if it takes a plain mean.
+    Given its addresses and mask, the weight is read again, so that it takes no registers meanwhile.
     """
     z, r = x.to(tl.float32), _beside(scale, x)
     factor = 1.0 if weight is None else _factor(weight, NORM)
@@ -155,6 +157,9 @@ def norm_gradients(
         total = _beside(fused_total(_as_rows(g * z, NORM), each, NORM.width), x)
         if NORM.kind == "layer":  # Both sums come first, so that g need not stay in registers.
             plain = _beside(fused_total(_as_rows(g, NORM), 1.0, NORM.width), x)
+        if weight_at is not None and NORM.rounding != "before_weight":
+            weight = tl.load(weight_at[0], mask=weight_at[1], cache_modifier=".ca")
+            factor = _factor(weight, NORM).to(tl.float32)
         dx = fma(factor * NORM.width, dy, z * r * (total * -1.0))
         if NORM.kind == "layer":
             dx -= plain

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from ditfuse.models.vae import layers, layouts
 from ditfuse.models.vae.layers import UNKNOWN_PARAMETERS, through
-from ditfuse.models.vae.layouts import Layout
 from ditfuse.models.vae.maps import Map
 from ditfuse.patching.borrowing import borrowed
 from ditfuse.patching.recipe import Declined
@@ -121,14 +120,17 @@ def cached(conv: Any, x: Map, cache: Cache, counter: list[int]) -> None:
     after_silence = isinstance(cache[place], str)
     history = None if after_silence else _remembered(cache[place])
     known = x.suits_kernels and may_skip(conv, conv.__class__) and conv.__class__ in CAUSAL_CLASSES
-    if known and _fits(conv, x, history) and conv._padding[4:5] in ((), (REMEMBERED,)):
+    # The frames to remember must be the last ones of the padded input.
+    paddings = [(REMEMBERED,)] if after_silence else [(REMEMBERED,), ()]
+    if known and _fits(conv, x, history) and conv._padding[4:5] in paddings:
         layout = layouts.after(
             _last_frames, x.device, x.layout, history and history.layout, after_silence
         )
         _pad(conv, x, history)
-        cache[place] = history = None  # So the old frames are gone before the new ones take room.
+        cache[place] = history = None
         if type(cache) is not LastChunk:
-            cache[place] = _tail(x.settle(), conv._padding, layout)
+            tail = Map(x.settle_with_tail(layout.shape[2]), layout)
+            cache[place] = tail if noted(own_cache) else tail.tensor()
         _convolve(conv, x)
     else:
         y, earlier = x.tensor(), history.tensor() if history else None
@@ -136,10 +138,3 @@ def cached(conv: Any, x: Map, cache: Cache, counter: list[int]) -> None:
         x.reset(conv(y) if after_silence else conv(y, earlier))
         cache[place] = frames
     counter[0] += 1
-
-
-def _tail(padded: Tensor, padding: tuple[int, ...], layout: Layout) -> Tensor | Map:
-    """The last frames of a convolution's input, without their border."""
-    *_, count, height, width = layout.shape
-    frames = padded[:, :, -count:].narrow(3, padding[2], height).narrow(4, padding[0], width)
-    return Map(Map(frames).copied(), layout) if noted(own_cache) else Map(frames, layout).copied()

@@ -11,7 +11,7 @@ from ditfuse.models.vae.convolution import ALIGNMENT, Convolution, Verdict
 from ditfuse.models.vae.layouts import Layout, Step
 from ditfuse.ops.channel import axes
 from ditfuse.ops.channel.axes import Axes
-from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
+from ditfuse.ops.channel.call import CHANNEL, ChannelCall, run
 from ditfuse.patching import autocast
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.experiment import is_capturing
@@ -206,7 +206,7 @@ class Map:
         total = self._sum
         order = order or axes.channels_last(total.data.dim())
         if self._stages:
-            self._start(_Sum(self._with_stages(order), owned=True))
+            self._start(_Sum(self._with_stages(order)[0], owned=True))
         elif total.pending:
             total.become(CHANNEL(total.call(out_axes=order), (None,))[0])
         elif not axes.is_dense(total.data.shape, total.data.stride(), order):
@@ -214,16 +214,22 @@ class Map:
         x = self._sum.data
         return _with_strides(x, axes.dense_strides(x.shape, order))
 
-    def _with_stages(self, order: Axes) -> Tensor:
-        total = self._sum
+    def settle_with_tail(self, frames: int) -> Tensor:
+        """`settle`, and a channels-last copy of so many last frames without their border."""
+        tail, result = self._with_stages(axes.channels_last(5), frames)
+        self._start(_Sum(result, owned=True))
+        return tail
+
+    def _with_stages(self, order: Axes, tail: int = 0) -> list[Tensor]:
+        total, outs = self._sum, (None,) * (2 if tail else 1)
         keeps_sum = total.pending and total.shared
-        call = total.call(keeps_sum=keeps_sum, out_axes=order, **self._stages)
+        call = total.call(keeps_sum=keeps_sum, out_axes=order, tail=tail, **self._stages)
         if not keeps_sum:
-            return CHANNEL(call, (None,))[0]
+            return run(call, outs)
         in_place = total.owned and call.works_in_place
-        value, result = CHANNEL_WITH_SUM(call, (total.data if in_place else None, None))
+        value, *results = run(call, (total.data if in_place else None, *outs))
         total.become(value)
-        return result
+        return results
 
     def copied(self) -> Tensor:
         """What `clone` gives stock."""

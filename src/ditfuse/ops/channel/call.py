@@ -41,15 +41,14 @@ def _summed(call: ChannelCall, outs: Outs) -> tuple[list[Tensor], ChannelCall]:
 def _sum_first(call: ChannelCall, outs: Outs) -> list[Tensor]:
     """A group's statistics are read from memory, in PyTorch's layout."""
     first, rest = _summed(call, outs)
-    return first + CHANNEL(rest, outs[-1:])
+    return first + run(rest, outs[call.keeps_sum :])
 
 
 def _around_the_reduction(call: ChannelCall, outs: Outs) -> list[Tensor]:
     """PyTorch reduces a copy of the sum that is laid out as stock's, and a kernel does the rest."""
     copying = ChannelCall(*call[:4], out_axes=call.read_axes, dtype=call.reduced_dtype)
     statistic = call.reduced(CHANNEL(copying, (None,))[0])
-    operator = CHANNEL_WITH_SUM if call.keeps_sum else CHANNEL
-    return operator(call._replace(statistic=statistic), outs)
+    return run(call._replace(statistic=statistic), outs)
 
 
 def _around_the_norm(call: ChannelCall, outs: Outs) -> list[Tensor]:
@@ -58,9 +57,14 @@ def _around_the_norm(call: ChannelCall, outs: Outs) -> list[Tensor]:
     dtype = rest.dtype or rest.x.dtype
     done = {"weight": None, "shift": None, "statistic": None, "norm": ""}
     rest = rest._replace(x=rest.normalise(rest.x), dtype=dtype, **done)  # type: ignore[arg-type]
-    return first + CHANNEL(rest, outs[-1:])
+    return first + run(rest, outs[call.keeps_sum :])
+
+
+def run(call: ChannelCall, outs: Outs) -> list[Tensor]:
+    """`outs` has a place for the sum and for the tail, if those are asked for."""
+    return (CHANNEL if len(outs) == 1 else CHANNEL_WITH_SUM)(call, outs)
 
 
 CHANNEL = Operator("channel", ChannelCall)
-CHANNEL_WITH_SUM = Operator("channel_with_sum", ChannelCall, results=2)
+CHANNEL_WITH_SUM = Operator("channel_with_sum", ChannelCall, results=3)
 GROUP_NORM = Operator("group_norm", ChannelCall)

@@ -49,6 +49,7 @@ class ChannelFields(NamedTuple):
     out_axes: Axes = ()  # The result's layout, if it is not that which `F.group_norm` would give.
     dtype: torch.dtype | None = None  # The result's and the history's, if it is not that of x.
     statistic: Tensor | None = None  # What `reduced` has given for the sum.
+    tail: int = 0  # So many of the last frames, without their border, are a result before the last.
 
     def labels(self) -> Sequence[str]:
         own = "bias" if self.bias is None else "shift"
@@ -111,9 +112,15 @@ class ChannelFields(NamedTuple):
             self.out_shape(),
             torch.uint8 if self.activation == "byte" else self.dtype or x.dtype,
         )
-        plain = not (self.keeps_sum or self.padding) and self.works_in_place
+        if self.tail and (self.doubles_space or x.dim() != 5 or not 0 < self.tail <= shape[2]):
+            raise ValueError(f"tail is {self.tail}; expected some frames of an undoubled video")
+        plain = not (self.keeps_sum or self.padding or self.tail) and self.works_in_place
         strides = axes.dense_strides(shape, self.out_axes or self.read_axes)
         results = [Result(shape, dtype, ("x",) if plain else (), strides)]
+        if self.tail:
+            shape = [*x.shape[:2], self.tail, *x.shape[3:]]
+            strides = axes.dense_strides(shape, self.out_axes or self.read_axes)
+            results.insert(0, Result(shape, dtype, (), strides))
         if self.keeps_sum:
             strides = axes.dense_strides(x.shape, axes.axes_of(x.stride()))
             results.insert(0, Result(x.shape, x.dtype, ("x",) * self.works_in_place, strides))
@@ -148,7 +155,12 @@ class ChannelFields(NamedTuple):
         if self.doubles_time:
             y = y.repeat_interleave(2, 2)[:, :, 1:]
         y = self._padded(y)
-        return [total, y.clone() if y is total else y] if self.keeps_sum else [y]
+        results = [self.tail_of(y).clone(), y] if self.tail else [y]
+        return [total.clone() if y is total else total, *results] if self.keeps_sum else results
+
+    def tail_of(self, padded: Tensor) -> Tensor:
+        (left, _, top, *_), (*_, height, width) = self.pads, self.x.shape
+        return padded[:, :, -self.tail :, top : top + height, left : left + width]
 
     @property
     def reduced_dtype(self) -> torch.dtype:

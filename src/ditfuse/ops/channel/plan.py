@@ -59,7 +59,7 @@ def _plan_group_norm(call: ChannelFields, outs: Sequence[Tensor]) -> Plan | str:
         0,
         groups.SCALES,
         groups.SHIFTS,
-        *range(after, after + 1 + (call.history is not None)),
+        *range(after, after + 1 + (call.history is not None) + bool(call.tail)),
     )
     return Plan(
         Launches([*statistics.steps, (apply, places)], statistics.scratch),
@@ -79,7 +79,8 @@ def _launch(
     x, out, (left, _, top, _, front, back) = call.x, outs[-1], call.pads
     _, channels, frames, height, width = geometry.five(x.shape, 1)
     sum_out = outs[0] if call.keeps_sum else None
-    maps = [t for t in (x, call.residual, call.history, sum_out, out) if t is not None]
+    tail_out = outs[-2] if call.tail else None
+    maps = [t for t in (x, call.residual, call.history, sum_out, tail_out, out) if t is not None]
     flat = not (any(call.pads[:4]) or call.doubles_space) and all(
         geometry.has_even_rows(t) for t in (*maps, call.statistic) if t is not None
     )
@@ -94,19 +95,20 @@ def _launch(
         *(as_map(x), as_parameter(call.bias)),
         *(as_map(call.residual), as_parameter(call.residual_bias)),
         *(coefficients or as_parameter(parameter) for parameter in (call.weight, call.shift)),
-        *map(as_map, (call.history, call.statistic, sum_out, out)),
+        *map(as_map, (call.history, call.statistic, sum_out, tail_out, out)),
     ]
     tile = geometry.map_tile(channels, maps, computes=bool(norm or call.activation))
     if norm and norm.sums > 2 * tile.channels:  # The partial sums must fit the registers too.
         tile = tile._replace(positions=max(tile.positions * 2 * tile.channels // norm.sums, 16))
     programs, grid = geometry.grid(out.shape, tile, flat)
     space, time = int(call.doubles_space), int(call.doubles_time)
+    first_kept = geometry.five(out.shape, 1)[2] - call.tail
     remembered = 0 if call.history is None else call.history.shape[2]
     is_mean = call.norm in ("rms", "rsqrt")
     factor = mean_factor(x.numel() // channels, channels) if is_mean else call.factor
     arguments = (
         grid,
-        _integers((frames << time) - time, front, time, remembered),
+        _integers((frames << time) - time, front, time, remembered, first_kept),
         None if flat else _integers(height << space, top, space),
         None if flat else _integers(width << space, left, space),
         vectored(channels, 8, 32),
