@@ -95,6 +95,7 @@ def calls():
             q, q, table, table, t(128), None, t(128), None, "adjacent", None, "products", **qk_norm
         ),
         "swiglu": ActivationCall(x, None, "silu", packed=True),
+        "joined swiglu": ActivationCall(x, None, "silu", True, True, t(2, 16, 512)),
         "gelu": ActivationCall(x, None, "gelu_tanh"),
         "row backward": RowBackward(
             x.float(), x, x, p, kind="layer", rounding="fp32", dtype=x.dtype, wide=True

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ditfuse.ops.activation import GELU, ActivationCall, geglu, gelu, glu, swiglu
+from ditfuse.ops.activation import GELU, SWIGLU, ActivationCall, geglu, gelu, glu, swiglu
 from ditfuse.runtime.choice import backend
 from tests.support import tensors
 from tests.support.bits import assert_agree, assert_same_bits, on_kernel, on_reference
@@ -62,6 +62,21 @@ def test_packed_halves(device, dtype, function):
     assert_agree(lambda: op(packed), lambda: eager(packed[..., :72]) * packed[..., 72:])
 
 
+@pytest.mark.parametrize("up_first", [False, True])
+@pytest.mark.parametrize(("lead", "width"), [(0, 72), (5, 72), (1032, 1032), (80, 72)])
+@pytest.mark.each_triton
+def test_either_order_of_halves_after_other_columns(device, up_first, lead, width):
+    make = maker(device, torch.bfloat16)
+    both, before = make(2, 3, 8 + 2 * width)[..., 8:], make(2, 3, lead) if lead else None
+    call = ActivationCall(both, None, "silu", True, up_first, before)
+
+    def eager():
+        gate, up = both.chunk(2, -1)[:: -1 if up_first else 1]
+        return [torch.cat([*[before] * bool(lead), F.silu(gate) * up], -1)]
+
+    assert_agree(lambda: SWIGLU(call, (None,)), eager)
+
+
 def test_in_place_over_one_half(device):
     packed = maker(device, torch.bfloat16)(5, 256)
     expected = on_reference(lambda: swiglu(packed)), packed[:, 128:].clone()
@@ -104,6 +119,11 @@ def test_no_axes(device):
             lambda x: GELU(ActivationCall(x, None, "relu"), (None,)),
             ValueError,
             "function is 'relu'",
+        ),
+        (
+            lambda x: GELU(ActivationCall(x, None, "silu", before=x[:1]), (None,)),
+            ValueError,
+            r"before is torch.float32 \[1, 8\]; expected torch.float32 rows like gate's",
         ),
         (lambda x: swiglu(x, out=x[:, 2:6]), ValueError, "out overlaps gate"),
     ],

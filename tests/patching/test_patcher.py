@@ -52,7 +52,7 @@ def test_twice_is_harmless_and_keeps_the_signatures(rig):
         == list(inspect.signature(type(block).forward).parameters)[1:]
     )
     rig.assert_all_fused()
-    assert str(report(rig.twin)) == "ditfuse: 16 fused calls, 0 fallbacks"
+    assert str(report(rig.twin)) == "ditfuse: 15 fused calls, 0 fallbacks"
 
 
 def test_exact_reaches_the_ops(rig):
@@ -247,7 +247,7 @@ def test_a_forward_from_an_earlier_patch_is_fused(rig):
     unpatch(rig.twin)
     block.forward = kept
     rig.assert_all_fused()
-    assert report(rig.twin).fused == 16
+    assert report(rig.twin).fused == 15
 
 
 def test_copy_copy_runs_its_own_weights(rig):
@@ -268,7 +268,7 @@ def test_a_block_that_is_added_later_is_fused(rig):
     for model in (rig.stock, rig.twin):
         model.single_transformer_blocks.insert(0, copy.deepcopy(extra))
     rig.run(rig.twin)
-    assert report(rig.twin).fused == 2 * first + 5
+    assert report(rig.twin).fused == 2 * first + 4
     rig.assert_same()
 
 
@@ -276,7 +276,7 @@ def test_a_part_of_a_block_that_is_replaced_later_is_fused(rig):
     rig.assert_all_fused()
     rig.twin.transformer_blocks[0].attn = copy.deepcopy(rig.stock.transformer_blocks[0].attn)
     rig.run(rig.twin)
-    assert rig.twin._ditfuse_state.tally.fused == 2 * 16
+    assert rig.twin._ditfuse_state.tally.fused == 2 * 15
 
 
 @pytest.mark.parametrize("hold", [lambda block: block, lambda block: torch.nn.ModuleList([block])])
@@ -285,7 +285,7 @@ def test_blocks_are_found_in_any_module(rig, hold):
     target, x, parameters = patch(hold(block)), rig.noise(1, 4, 256), rig.noise(1, 768)
     with on_kernels():
         assert_same_bits(block(x, None, parameters), stock(x, None, parameters))
-    assert (report(target).fused, report(target).reasons) == (5, {})
+    assert (report(target).fused, report(target).reasons) == (4, {})
     assert "not patched" in str(report(unpatch(target)))
 
 

@@ -13,6 +13,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from torch import nn
 
+from ditfuse.offloading import gates
 from ditfuse.patching import record
 from ditfuse.patching.patcher import patch, unpatch
 from ditfuse.patching.record import RECORD, direct
@@ -123,6 +124,15 @@ def test_a_hook_on_all_modules_is_seen():
     blocks = Blocks()
     with nn.modules.module.register_module_forward_hook(doubled):
         assert not torch.equal(blocks.same_result(), blocks.first)
+
+
+def test_offloadings_gate_around_some_calls_needs_no_new_record(monkeypatch):
+    blocks = Blocks()
+    monkeypatch.setattr(record, "_Survey", None)
+    with gates.around([blocks.ours], lambda _, call, *args, **kwargs: call(*args, **kwargs)):
+        blocks.same_result()
+    blocks.same_result()
+    assert direct(blocks.ours) is not blocks.ours
 
 
 def test_it_is_made_once_and_serves_again_when_a_hook_has_gone(monkeypatch):

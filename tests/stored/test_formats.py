@@ -120,7 +120,7 @@ def test_a_pickled_block_runs_fused(device, number):
     x, parameters = (torch.randn(shape).to(device).bfloat16() for shape in ((1, 4, 16), (1, 48)))
     with on_kernels():
         assert_same_bits(block(x, None, parameters), stock(x, None, parameters))
-    assert (ditfuse.report(block).fused, ditfuse.report(stock).fused) == (5, 0)
+    assert (ditfuse.report(block).fused, ditfuse.report(stock).fused) == (4, 0)
 
 
 @pytest.mark.parametrize("name", ["pipeline", "chrono-edit", "flux2-block"])

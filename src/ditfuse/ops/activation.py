@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse.ops import checks, orders
-from ditfuse.runtime.call import Plan, Result
-from ditfuse.runtime.gradients import NEEDED, Derivative, Saved, pulled_back
+from ditfuse.runtime.call import Outs, Plan, Result
+from ditfuse.runtime.gradients import NEEDED, Derivative, InParts, Saved, pulled_back
 from ditfuse.runtime.launch import (
     Launch,
     Rows,
@@ -52,9 +52,11 @@ class ActivationCall(NamedTuple):
     function: str
     # `gate` holds both halves. The kernel splits it, because two views cost as much as a launch.
     packed: bool = False
+    up_first: bool = False  # The gate is the second half.
+    before: Tensor | None = None  # The result starts with its columns.
 
     def labels(self) -> Sequence[str]:
-        return ("gate" if self.packed or self.up is not None else "x", "up")
+        return ("gate" if self.packed or self.up is not None else "x", "up", "before")
 
     def unpacked(self) -> "ActivationCall":
         if not self.packed:
@@ -63,9 +65,9 @@ class ActivationCall(NamedTuple):
         width = self.gate.shape[-1]
         if width % 2:
             raise ValueError(f"gate has width {width}; expected an even width without up")
-        return ActivationCall(
-            self.gate[..., : width // 2], self.gate[..., width // 2 :], self.function
-        )
+        halves = self.gate[..., : width // 2], self.gate[..., width // 2 :]
+        gate, up = halves[::-1] if self.up_first else halves
+        return ActivationCall(gate, up, self.function, before=self.before)
 
     def check(self) -> list[Result]:
         gate, up, *_ = self.unpacked()
@@ -76,22 +78,46 @@ class ActivationCall(NamedTuple):
                 raise TypeError(f"up has dtype {up.dtype}; expected {gate.dtype}, like gate")
             checks.check_broadcast("up", up, gate.shape)
         least = torch.float32 if self.function == "gelu_in_wide_steps" else gate.dtype
-        return [Result(gate.shape, torch.promote_types(gate.dtype, least), ("x", "gate", "up"))]
+        dtype, before = torch.promote_types(gate.dtype, least), self.before
+        if before is None:
+            return [Result(gate.shape, dtype, ("x", "gate", "up"))]
+        checks.check_axes("before", before, 1)
+        if (before.dtype, before.dim(), before.shape[:-1]) != (dtype, gate.dim(), gate.shape[:-1]):
+            raise ValueError(
+                f"before is {before.dtype} {list(before.shape)}; expected {dtype} rows like gate's"
+            )
+        return [Result((*gate.shape[:-1], before.shape[-1] + gate.shape[-1]), dtype)]
 
     def reference(self) -> list[Tensor]:
         gate, up, *_ = self.unpacked()
         y = ACTIVATIONS[self.function](gate)
-        return [y if up is None else y * up]
+        y = y if up is None else y * up
+        return [y if self.before is None else torch.cat([self.before, y], -1)]
 
     def plan(self, outs: Sequence[Tensor]) -> Plan | str:
+        if self.before is not None and 2 * self.before.shape[-1] > outs[0].shape[-1]:
+            return Plan(None, in_parts=_in_turn)
         return checks.dtype_reason(self) or _plan(self, None, outs)
 
-    def derivative(self, results: Sequence[Result]) -> Derivative | str:
+    def derivative(self, results: Sequence[Result]) -> Derivative | InParts | str:
+        if self.before is not None or (self.packed and self.up_first):
+            return InParts(_in_turn)
         is_broadcast = self.up is not None and self.up.shape != self.gate.shape
         if is_broadcast or self.function not in _DIFFERENTIABLE:
             return NEEDED
         backward = functools.partial(_backward, self.function, self.packed)
         return checks.dtype_reason(self) or Derivative(("gate", "up"), ("gate", "up"), backward)
+
+
+def _in_turn(call: ActivationCall, outs: Outs) -> list[Tensor]:
+    """PyTorch splits and joins, and so makes the gradients of that."""
+    gate, up, function, packed, up_first, before = call
+    if packed and up_first:
+        up, gate = gate.chunk(2, -1)
+    operator = SWIGLU if function == "silu" else GEGLU if packed else GELU
+    (y,) = operator((gate, up, function, packed and not up_first, False, None), (None,))
+    y = y if before is None else torch.cat([before, y], -1)
+    return [y if outs[0] is None else outs[0].copy_(y)]
 
 
 class ActivationBackward(NamedTuple):
@@ -125,19 +151,21 @@ def _plan(call: ActivationCall, dy: Tensor | None, outs: Sequence[Tensor]) -> Pl
     from ditfuse.kernels.activation import activation_kernel
 
     gate = call.unpacked().gate
-    shape, tensors = gate.shape or (1,), (gate, call.up, dy, *[*outs, None][:2])
+    shape, tensors = gate.shape or (1,), (gate, call.up, call.before, dy, *[*outs, None][:2])
     strides = [None if t is None else broadcast_strides(t, len(shape)) for t in tensors]
     rows = Rows(shape, [s for s in strides if s])
     tile = streaming_tile(rows.width, gate.element_size())
     if dy is not None:  # It holds more values for each element.
-        tile = tile._replace(warps=4)
+        tile = tile._replace(warps=4 if call.packed or call.up is not None else max(tile.warps, 2))
     operands = [
         operand(t, rows.strides(s)) if t is not None and s else None
         for t, s in zip(tensors, strides)
     ]
     second_half = vectored(rows.width * gate.stride(-1), tile.vector) if call.packed else None
     erf = orders.erf(gate.device) if call.function == "gelu_erf" else None
-    arguments = (rows.extent(tile), second_half, call.function, erf, *tile[:3])
+    lead = None if call.before is None else vectored(call.before.shape[-1], tile.vector, 32)
+    options = call.packed and call.up_first, call.function, erf
+    arguments = (rows.extent(tile), second_half, lead, *options, *tile[:3])
     launch = Launch(activation_kernel, rows.programs(tile), tile.warps, operands, arguments)
     return Plan(launch, elementwise=True)
 
@@ -163,32 +191,32 @@ def swiglu(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None)
 
     With `up=None`, the first half of gate's last axis is the gate and the second is `up`.
     """
-    return SWIGLU((gate, up, "silu", up is None), (out,))[0]
+    return SWIGLU((gate, up, "silu", up is None, False, None), (out,))[0]
 
 
 def geglu(
     gate: Tensor, up: Tensor | None = None, *, approximate: str = "none", out: Tensor | None = None
 ) -> Tensor:
     """`gelu(gate) * up`, rounded as `[[gelu(gate)]·up]`. The halves are as in `swiglu`."""
-    return GEGLU((gate, up, _gelu_function(approximate), up is None), (out,))[0]
+    return GEGLU((gate, up, gelu_function(approximate), up is None, False, None), (out,))[0]
 
 
 def glu(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`sigmoid(gate) * up`, rounded as `[[sigmoid(gate)]·up]`. The halves are as in `swiglu`."""
-    return GLU((gate, up, "sigmoid", up is None), (out,))[0]
+    return GLU((gate, up, "sigmoid", up is None, False, None), (out,))[0]
 
 
 def gelu(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
     """`x·Φ(x)`, or its tanh approximation with `approximate="tanh"`; in fp32, rounded once."""
-    return GELU((x, None, _gelu_function(approximate), False), (out,))[0]
+    return GELU((x, None, gelu_function(approximate), False, False, None), (out,))[0]
 
 
 def silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`x / (1 + exp(-x))`; in fp32, rounded once."""
-    return SILU((x, None, "silu", False), (out,))[0]
+    return SILU((x, None, "silu", False, False, None), (out,))[0]
 
 
-def _gelu_function(approximate: str) -> str:
+def gelu_function(approximate: str) -> str:
     if approximate not in ("none", "tanh"):
         checks.check_choice("approximate", approximate, ("none", "tanh"))
     return _GELUS[approximate]

@@ -11,6 +11,7 @@ from itertools import chain
 from torch import nn
 
 from ditfuse.patching.forwards import MARK
+from ditfuse.runtime.guards import identity
 
 
 class Outline:
@@ -34,7 +35,8 @@ class Outline:
         return (own for weak in self._parents if (own := weak()) is not None)
 
     def _ids(self) -> list[int]:
-        return [*map(id, chain.from_iterable([own._modules.values() for own in self.parents()]))]
+        children = [own._modules.values() for own in self.parents()]
+        return [*map(identity, chain.from_iterable(children))]
 
     def fits(self, model: nn.Module) -> bool:
         """An id stands for its module only while that lives."""

@@ -24,10 +24,12 @@ from ditfuse.patching.skipping import (
     hides_a_parameter,
     only_collects,
 )
+from ditfuse.runtime.guards import identity
 
 RECORD = "_ditfuse_record"
 
-_HOOKS = ("_forward_pre_hooks", "_compiled_call_impl")
+_COMPILED_CALL = "_compiled_call_impl"
+_HOOKS = ("_forward_pre_hooks", _COMPILED_CALL)
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 
@@ -77,6 +79,7 @@ class _Survey:
         self.with_gradients = _Places()
         """The detours, and the backward hooks."""
         self.containers: list[dict[str, Any]] = []
+        self._attributes = vars(block)
         self._kept: list[object] = []
         """An id stands for its object only while that lives. A module says when it dies."""
         self._is_known = True
@@ -92,7 +95,10 @@ class _Survey:
     def look(self) -> tuple[list[Any], ...]:
         parts = [*map(dict.get, self.parts.holders, self.parts.names)]
         code = [*map(getattr, self.code.holders, self.code.names, repeat(None))]
-        return [*map(id, parts)], [*map(type, parts)], [*map(len, self.containers)], code
+        # Offloading puts a gate around the block for some calls only, which is no change to it.
+        count = len(self._attributes) - (_COMPILED_CALL in self._attributes)
+        sizes = [count, *map(len, self.containers)]
+        return [*map(identity, parts)], [*map(type, parts)], sizes, code
 
     def _keep(self, own: dict[str, Any], name: str) -> None:
         self.parts.add(own, [name])
@@ -153,7 +159,7 @@ class _Survey:
             return made[module]
         own, cls, is_block = vars(module), module.__class__, len(made) == 1
         made[module] = None
-        self.containers.append(own)
+        self.containers += [own] * (not is_block)
         self._is_known &= not hides_a_parameter(module)
         if "processor" in own:
             self._keep(own, "processor")

@@ -6,7 +6,7 @@ that lacks it.
 
 import functools
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from ditfuse.runtime.call import Result
 
 def _private(name: str) -> Any:
     return getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), name, None)
+
+
+identity: Callable[[object], int] = object.__hash__
+"""As `id`, which also runs each audit hook. filelock installs one that is written in Python."""
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -44,10 +48,13 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         traits = [*map(_traits, tensors)]
         return lambda *others: [*map(_traits, others)] == traits
     guard = functools.partial(guard_type, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    if len(set(map(id, tensors))) == len(tensors):
+    first = [[*map(id, tensors)].index(id(own)) for own in tensors]
+    if len(set(first)) == len(tensors):
         return guard(*tensors).check
-    guards = [*map(guard, tensors)]  # One guard would reject a repeated tensor.
-    return lambda *others: all(map(guard_type.check, guards, others))
+    # The guard would reject a repeated tensor, so it gets each one once.
+    distinct, repeated = picker(sorted(set(first))), itemgetter(*first)
+    check = guard(*distinct(tensors)).check
+    return lambda *others: all(map(is_, others, repeated(others))) and check(*distinct(others))
 
 
 dict_version: Callable[[dict[Any, Any]], object] = _private("dict_version") or (lambda _: object())

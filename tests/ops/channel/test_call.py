@@ -34,15 +34,12 @@ def wide(parameter):
     padding=st.tuples(*[st.integers(0, 1)] * 6),
     modes=st.tuples(st.sampled_from(PAD_MODES), st.sampled_from(PAD_MODES[:2])),
     orders=st.tuples(ORDERS, ORDERS, ORDERS),
-    tail=st.integers(0, 3),
     element=DTYPES,
     kind=VALUES,
     seed=SEEDS,
 )
 @pytest.mark.each_triton
-def test_any_shape(
-    device, shape, terms, norm, flags, padding, modes, orders, tail, element, kind, seed
-):
+def test_any_shape(device, shape, terms, norm, flags, padding, modes, orders, element, kind, seed):
     torch.manual_seed(seed)
     make, channels = maker(device, element), shape[1]
     keeps_sum, activated, doubles_space, doubles_time, remembers = flags
@@ -70,7 +67,7 @@ def test_any_shape(
         space_mode=modes[0],
         time_mode=modes[1],
         out_axes=orders[2],
-        tail=0 if doubles_space else min(tail, shape[2] + padding[4]),
+        tail=0 if doubles_space else seed % (shape[2] + padding[4] + 1),
     )
     assert_agree(lambda: run(call))
 

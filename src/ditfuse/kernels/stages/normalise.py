@@ -10,9 +10,12 @@ import triton.language as tl
 from ditfuse.kernels.stages.addressing import load, locate, row_offset
 from ditfuse.kernels.stages.arithmetic import add, fma, multiply, rsqrt
 from ditfuse.kernels.stages.reducers import (
+    WARP,
+    fold,
+    fold_both,
     for_each_sum,
     fused_mean_square,
-    fused_total,
+    lane_totals,
     moments,
     plain_total,
     trimmed,
@@ -154,15 +157,18 @@ def norm_gradients(
             each = for_each_sum(_as_rows(tl.broadcast_to(r, x.shape), NORM))
         else:
             each = scale[:, None]
-        total = _beside(fused_total(_as_rows(g * z, NORM), each, NORM.width), x)
+        lanes = lane_totals(_as_rows(g * z, NORM), each, NORM.width)
         if NORM.kind == "layer":  # Both sums come first, so that g need not stay in registers.
-            plain = _beside(fused_total(_as_rows(g, NORM), 1.0, NORM.width), x)
+            total, plain = fold_both(lanes, lane_totals(_as_rows(g, NORM), 1.0, NORM.width))
+        else:
+            total = fold(lanes, WARP)
+        total = _beside(total, x)
         if weight_at is not None and NORM.rounding != "before_weight":
             weight = tl.load(weight_at[0], mask=weight_at[1], cache_modifier=".ca")
             factor = _factor(weight, NORM).to(tl.float32)
         dx = fma(factor * NORM.width, dy, z * r * (total * -1.0))
         if NORM.kind == "layer":
-            dx -= plain
+            dx -= _beside(plain, x)
         dx *= r * (1.0 / NORM.width)
         again = dx
     return dx, again, for_weight

@@ -58,8 +58,8 @@ def unpair(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tuple:
     """The lower and the upper lane of each pair. Integer sums move the bits unchanged."""
     bits = _pairs(x, DISTANCE).to(tl.int32, bitcast=True)
     is_upper = tl.reshape(tl.arange(0, 2), 1, 1, 2, 1) == 1
-    lower = add_pairs(tl.where(is_upper, 0, bits))
-    upper = add_pairs(tl.where(is_upper, bits, 0))
+    both = tl.sum(tl.join(tl.where(is_upper, 0, bits), tl.where(is_upper, bits, 0)), 2)
+    lower, upper = tl.split(tl.reshape(both, x.shape[0], x.shape[1] // 2, 2))
     return lower.to(tl.float32, bitcast=True), upper.to(tl.float32, bitcast=True)
 
 
@@ -90,27 +90,35 @@ def _per_column(total: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fused_total(a: tl.tensor, b: "tl.tensor | None", WIDTH: tl.constexpr) -> tl.tensor:
-    """The sum of a·b as in PyTorch's norms. b has a factor for each row, or is None for a."""
+def lane_totals(a: tl.tensor, b: "tl.tensor | None", WIDTH: tl.constexpr) -> tl.tensor:
+    """Each lane's sum of a·b in PyTorch's norms. b has a factor for each row, or is None for a."""
     pieces = cut(a, SPAN)
     total = tl.full((a.shape[0], pieces[0].shape[1] // 4), 0.0, tl.float32)
     for piece in tl.static_range((WIDTH + SPAN - 1) // SPAN):
         elements = _deal(_zero_padding(pieces[piece], WIDTH - piece * SPAN))
         for element in tl.static_range(4):
             total = fma(elements[element], elements[element] if b is None else b, total)
-    return fold(total, WARP)
+    return total
+
+
+@triton.jit
+def fold_both(first: tl.tensor, second: tl.tensor) -> tl.tuple:
+    """Two sums of `lane_totals`, for which the warps wait for each other only once."""
+    ROWS: tl.constexpr = first.shape[0]
+    both = tl.reshape(tl.permute(tl.join(first, second), 0, 2, 1), 2 * ROWS, first.shape[1])
+    return tl.split(tl.reshape(fold(both, WARP), ROWS, 2))
 
 
 @triton.jit
 def for_each_sum(factors: tl.tensor) -> tl.tensor:
-    """A tile with one value along each row, in the shape and layout of `fused_total`'s sums."""
+    """A tile with one value along each row, in the shape and layout of `lane_totals`."""
     return _deal(cut(factors, SPAN)[0])[0]
 
 
 @triton.jit
 def fused_mean_square(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """As inside `F.rms_norm`."""
-    return _per_column(fused_total(x, None, WIDTH), WIDTH)
+    return _per_column(fold(lane_totals(x, None, WIDTH), WARP), WIDTH)
 
 
 @triton.jit

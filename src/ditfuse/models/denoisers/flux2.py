@@ -25,7 +25,7 @@ from ditfuse.models.parts.blocks import (
     per_sample,
     residual_modulated,
 )
-from ditfuse.models.parts.mlp import beside, is_usual, taking_swiglu
+from ditfuse.models.parts.mlp import beside, is_usual, swiglu_of_halves, taking_swiglu
 from ditfuse.models.parts.positions import rotary_tables
 from ditfuse.models.parts.remaking import made
 from ditfuse.ops.activation import swiglu
@@ -188,7 +188,7 @@ def attention_and_mlp(
     if _is_plain_swiglu(activation := attn.mlp_act_fn):
         if (result := taking_swiglu(attn.to_out, mlp, before=y)) is not None:
             return result
-        both = beside(y, mlp, mlp.shape[-1] // 2, swiglu)
+        both = beside(y, swiglu_of_halves, mlp, False)
     else:
         note_called(activation)
         both = torch.cat([y, activation(mlp)], -1)

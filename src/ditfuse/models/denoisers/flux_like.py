@@ -11,8 +11,7 @@ from ditfuse.models.denoisers import flux
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import PROJECTIONS, Tables
 from ditfuse.models.parts.blocks import gated, joined, per_sample
-from ditfuse.models.parts.mlp import beside
-from ditfuse.ops.activation import swiglu
+from ditfuse.models.parts.mlp import beside, swiglu_of_halves
 from ditfuse.patching.arguments import PerSample, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.forwards import Method
@@ -21,11 +20,6 @@ from ditfuse.patching.skipping import may_skip
 
 _GELU = ["torch.nn:GELU.forward"]
 _BRIA = "diffusers.models.transformers.transformer_bria"
-
-
-def _swiglu_of_halves(hidden: Tensor, out: Tensor | None = None) -> Tensor:
-    up, gate = hidden.chunk(2, -1)
-    return swiglu(gate, up, out=out)
 
 
 def ovis_single_block(
@@ -44,7 +38,7 @@ def ovis_single_block(
     y = block.attn(
         hidden_states=y, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {}
     )
-    y = beside(y, hidden, block.mlp_hidden_dim, _swiglu_of_halves)
+    y = beside(y, swiglu_of_halves, hidden, True)
     del hidden
     x = gated(x, block.proj_out(y), *per_sample(gate), clip=True)
     return x[:, :text], x[:, text:]

@@ -12,13 +12,11 @@ from torch.compiler import is_dynamo_compiling
 from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.projections import linears
 from ditfuse.models.parts.remaking import made
-from ditfuse.ops.activation import geglu, gelu, swiglu
-from ditfuse.ops.layout import strided_copy
+from ditfuse.ops.activation import GEGLU, GELU, SWIGLU, geglu, gelu, gelu_function, swiglu
 from ditfuse.patching.recipe import note_called
 from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
-from ditfuse.runtime.gradients import needed
 
 AFTER_SWIGLU: dict[type, Callable[..., Tensor | None]] = {}
 """By the type of its weight, a linear that takes SwiGLU's operands. It may give None."""
@@ -91,22 +89,24 @@ def swiglu_mlp(x: Tensor, to_gate: Any, to_up: Any, last: Any) -> Tensor:
     return last(y)
 
 
-def _in_turn(y: Tensor, hidden: Tensor, activate: Callable[..., Tensor]) -> Tensor:
-    return torch.cat([y, activate(hidden)], -1)
+def swiglu_of_halves(both: Tensor, up_first: bool, before: Tensor | None = None) -> Tensor:
+    return SWIGLU((both, None, "silu", True, up_first, before), (None,))[0]
 
 
-def beside(y: Tensor, hidden: Tensor, width: int, activate: Callable[..., Tensor]) -> Tensor:
-    """`cat([y, activate(hidden)], -1)`. The activation writes its `width` columns in place."""
-    (batch, tokens, own), shape = y.shape, hidden.shape
-    if needed(y, hidden) and torch.is_grad_enabled():
-        return made(_in_turn, y, hidden, activate)
-    if y.dtype != hidden.dtype or batch != shape[0] or tokens != shape[1]:
-        return _in_turn(y, hidden, activate)
-    both = y.new_empty((batch, tokens, own + width))
-    for_attention, for_mlp = both.split_with_sizes((own, width), -1)
-    strided_copy(y, for_attention)
-    activate(hidden, out=for_mlp)
-    return both
+def geglu_of_halves(both: Tensor) -> Tensor:
+    """As in diffusers' GEGLU, whose gate is the second."""
+    return GEGLU((both, None, "gelu_erf", True, True, None), (None,))[0]
+
+
+def _gelu(x: Tensor, function: str, before: Tensor | None = None) -> Tensor:
+    return GELU((x, None, function, False, False, before), (None,))[0]
+
+
+def beside(y: Tensor, activate: Callable[..., Tensor], hidden: Tensor, option: object) -> Tensor:
+    """`cat([y, activate(hidden, option)], -1)`, which the activation does if it is given y."""
+    if y.dtype is hidden.dtype and y.shape[:-1] == hidden.shape[:-1]:
+        return made(activate, hidden, option, y)
+    return torch.cat([y, activate(hidden, option)], -1)
 
 
 def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Tensor]) -> Tensor:
@@ -116,5 +116,4 @@ def attention_beside_mlp(block: Any, x: Tensor, attention: Callable[[Tensor], Te
         note_called(activation)
         hidden = activation(hidden)
         return torch.cat([attention(x), hidden], 2)
-    activate = functools.partial(gelu, approximate=activation.approximate)
-    return beside(attention(x), hidden, hidden.shape[-1], activate)
+    return beside(attention(x), _gelu, hidden, gelu_function(activation.approximate))

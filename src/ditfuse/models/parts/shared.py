@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
 
 from ditfuse.models.parts.blocks import modulated, per_sample
-from ditfuse.models.parts.mlp import gated_silu, is_usual, projected_gelu
+from ditfuse.models.parts.mlp import geglu_of_halves, is_usual, projected_gelu, swiglu_of_halves
 from ditfuse.models.parts.norms import kernel_pays, norm_alone
 from ditfuse.models.parts.remaking import made
-from ditfuse.ops.activation import geglu
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.patching.skipping import may_skip
@@ -54,13 +54,20 @@ def gelu_layer(module: Any, hidden_states: Floats) -> Tensor:
     return projected_gelu(module.proj, hidden_states, module.approximate)
 
 
+def _has_usual_halves(both: Tensor) -> bool:
+    return is_usual(both) and both.shape[-1] % 2 == 0
+
+
 @Recipe(activations, "SwiGLU", reviewed="bd17a962")
 def swiglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
     is_npu = not hidden_states.is_cuda and hidden_states.device.type == "npu"
     if is_npu or not may_skip(module.activation, nn.SiLU):
         return Declined("its activation has a hook, was replaced, or is an NPU's own")
-    up, gate = module.proj(hidden_states).chunk(2, -1)
-    return gated_silu(gate, up)
+    both = module.proj(hidden_states)
+    if _has_usual_halves(both):
+        return made(swiglu_of_halves, both, True)
+    up, gate = both.chunk(2, -1)
+    return up * F.silu(gate)
 
 
 @Recipe(activations, "GEGLU", restates=["GEGLU.gelu"], reviewed="b8427506 13b79e16")
@@ -68,10 +75,11 @@ def geglu_layer(module: Any, hidden_states: Floats) -> Tensor | Declined:
     if not hidden_states.is_cuda and hidden_states.device.type == "npu":
         return Declined("its activation is an NPU's own")
     both = module.proj(hidden_states)
+    if (both.requires_grad or kernel_pays(hidden_states)) and _has_usual_halves(both):
+        return made(geglu_of_halves, both)
     width = both.shape[-1]
     up, gate = both.split_with_sizes((width - width // 2, width // 2), -1)  # Quicker than `chunk`.
-    pays = gate.requires_grad or kernel_pays(hidden_states)
-    return made(geglu, gate, up) if pays and is_usual(gate) else up * module.gelu(gate)
+    return up * module.gelu(gate)
 
 
 def chunked(block: Any, mlp: nn.Module) -> Callable[[Tensor], Tensor]:

@@ -18,7 +18,7 @@ from ditfuse.models.parts.mlp import is_usual
 from ditfuse.models.parts.norms import kernel_pays
 from ditfuse.models.parts.projections import linears
 from ditfuse.models.text.attention import attended, by_interface
-from ditfuse.ops.activation import GELU
+from ditfuse.ops.activation import GELU, ActivationCall
 from ditfuse.patching.arguments import Floats, Tokens
 from ditfuse.patching.family import Family
 from ditfuse.patching.fingerprint import fingerprint
@@ -124,7 +124,7 @@ def mlp(module: Any, hidden_states: Floats) -> Tensor:
 def quick_gelu(module: Any, input: Floats) -> Tensor | Declined:
     if not is_usual(input):
         return Declined("its input is not in the usual order")
-    return GELU((input, None, "quick_gelu", False), (None,))[0]
+    return GELU(ActivationCall(input, None, "quick_gelu"), (None,))[0]
 
 
 FAMILY = Family([layer], [attention, mlp, quick_gelu], beside=[encoder])

@@ -10,7 +10,7 @@ from transformers import activations
 
 from ditfuse.models.parts.mlp import are_alike
 from ditfuse.models.parts.projections import linears
-from ditfuse.ops.activation import GEGLU
+from ditfuse.ops.activation import GEGLU, ActivationCall
 from ditfuse.ops.norm import read_written_out
 from ditfuse.ops.row.call import MODULATE, row_fields
 from ditfuse.patching import autocast
@@ -37,7 +37,7 @@ def gated_mlp(module: Any, hidden_states: Floats) -> Tensor | Declined:
     gate, up = linears(hidden_states, module.wi_0, module.wi_1)
     if are_alike(gate, up):
         function = "gelu_in_wide_steps" if autocast.widens("pow", gate.device) else "gelu_in_steps"
-        (y,) = GEGLU((gate, up, function, False), (None,))
+        (y,) = GEGLU(ActivationCall(gate, up, function), (None,))
     else:
         y = module.act(gate) * up
     del gate, up

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ditfuse.models.vae.convolution import ALIGNMENT
+from ditfuse.ops.layout import strided_copy
 
 Block = Sequence[int]
 """Its frames, rows and columns."""
@@ -45,7 +46,7 @@ def spread(block: Block, skipped: int, first: Tensor, second: Tensor | None = No
     batch, frames, _, height, _, width, _, tiles, channels = first.shape
     shape = batch, frames, block[0], height, block[1], width, block[2], tiles, channels
     if second is None:
-        y = first.new_empty(shape).copy_(first)
+        y = strided_copy(first, first.new_empty(shape))
     else:
         y = torch.add(
             first, second, out=first.new_empty(shape, dtype=torch.result_type(first, second))

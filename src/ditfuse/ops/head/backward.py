@@ -85,6 +85,8 @@ class HeadBackward(NamedTuple):
             if not (stage or planned.stage.tree) and checks.is_misaligned(dy):
                 return checks.MISALIGNED_GRADIENT
         tile = head_tile(heads, size, 4 if width > size else dy.itemsize, width > size, True)
+        if planned.stage and not planned.stage.tree and tile.warps == 1:
+            tile = tile._replace(warps=2)  # PyTorch's own formula keeps more values for each head.
         operands = [
             *map(by_head, (dy, self.x, cos, sin)),
             *(norm_parameter(parameter, size) for parameter in (self.q_weight, self.q_bias)),

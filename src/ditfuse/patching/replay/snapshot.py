@@ -234,7 +234,7 @@ class Snapshot:
 
     def _ids_of_the_unkept(self, items: list[Any]) -> list[int]:
         """An id stands for its tensor or module while that lives."""
-        return [*map(id, itertools.compress(items, self._is_unkept))]
+        return [*map(guards.identity, itertools.compress(items, self._is_unkept))]
 
     def tensors(self, model: nn.Module) -> Iterable[Tensor]:
         return self._pick_tensors(self._contents(model))
