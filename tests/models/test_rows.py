@@ -33,8 +33,12 @@ def in_rows(monkeypatch):
 
 def assert_same(stock, twin, inputs, autocast=False):
     device = tensors_of(inputs)[0].device.type
-    with torch.autocast(device, torch.float16, autocast):
-        assert_same_bits(tensors_of(twin(**inputs)), tensors_of(stock(**inputs)))
+    results = []
+    for model in (twin, stock):
+        torch.manual_seed(0)  # For dropout.
+        with torch.autocast(device, torch.float16, autocast):
+            results.append(tensors_of(model(**inputs)))
+    assert_same_bits(*results)
 
 
 CASES = [(torch.bfloat16, 1, False), (torch.float32, 3, False), (torch.float32, 2, True)]
@@ -132,7 +136,7 @@ def _with_eager_attention_in_one_layer(encoder):
 
 
 def _with_dropout_in_one_layer(encoder):
-    encoder.layers[1].self_attn.train().dropout = 1.0
+    encoder.layers[1].self_attn.train().dropout = 0.5
 
 
 def _set_to_checkpoint(encoder):
