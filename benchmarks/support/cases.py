@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+DOCS = ROOT.parent / "docs"
 
 
 def find_cases(paths: list[Path], pattern: str) -> list[tuple[Path, Any]]:

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.__main__ import measure
 from benchmarks.support import pages, record
 from benchmarks.support.cases import ROOT, find_cases
 from benchmarks.support.record import Record
+from benchmarks.support.running import measure
 
 MACHINE = {"device": "a card", "versions": {"torch": "2.11.0"}}
 
