@@ -48,11 +48,12 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         traits = [*map(_traits, tensors)]
         return lambda *others: [*map(_traits, others)] == traits
     guard = functools.partial(guard_type, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    first = [[*map(id, tensors)].index(id(own)) for own in tensors]
-    if len(set(first)) == len(tensors):
+    places: dict[int, int] = {}
+    first = [places.setdefault(identity(own), place) for place, own in enumerate(tensors)]
+    if len(places) == len(tensors):
         return guard(*tensors).check
     # The guard would reject a repeated tensor, so it gets each one once.
-    distinct, repeated = picker(sorted(set(first))), itemgetter(*first)
+    distinct, repeated = picker([*places.values()]), itemgetter(*first)
     check = guard(*distinct(tensors)).check
     return lambda *others: all(map(is_, others, repeated(others))) and check(*distinct(others))
 
