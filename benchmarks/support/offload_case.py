@@ -60,23 +60,18 @@ class _Case:
     call: Callable[[Any], Any]
     rounds: int = 3
 
+    @alone()
     def measure(
         self, target: Any, due: list[Any], warm_ups: int, rounds: int = 0
     ) -> dict[str, Any]:
         """The peaks of memory cover the first calls too."""
-        before, outputs = _start_anew(), list[Any]()
-
-        def checked() -> float:
-            seconds = timing.wall_time(lambda: outputs.append(self.call(target)))
+        before, outputs, times = _start_anew(), [], []
+        for _ in range(warm_ups + (rounds or self.rounds)):
+            times.append(timing.wall_time(lambda: outputs.append(self.call(target))))
             outputs[-1] = all(map(same_bits, comparable(outputs[-1]), due))
-            return seconds
-
-        for _ in range(warm_ups):
-            checked()
-        with alone():
-            times = [checked() for _ in range(rounds or self.rounds)]
         return {
-            "ms": 1e3 * statistics.median(times),
+            "ms": 1e3 * statistics.median(times[warm_ups:]),
+            "first_s": times[0],
             "same_bits": all(outputs),
             "allocated_bytes": torch.cuda.max_memory_allocated(),
             "reserved_bytes": torch.cuda.max_memory_reserved(),

@@ -104,12 +104,14 @@ def measure(cases: Cases, record: Record, brief: bool, workers: int = 1) -> None
         with record.step(name):
             figures, nbytes = run()
             record.add(name, figures | firsts.get(name, {}) | {"gpu_bytes": nbytes})
+    if brief:
+        return
     # Profiles come last: once the profiler has run, every launch in the process is slower.
+    unprofiled = {name for name, found in record.cases.items() if "profiled" not in found}
     due = [
         (file, case)
         for file, case in cases
-        if isinstance(case, (StepCase, PartCase, TrainingCase))
-        and not (brief or "profiled" in record.cases.get(case.name, ["profiled"]))
+        if case.name in unprofiled and isinstance(case, (StepCase, PartCase, TrainingCase))
     ]
     for name, run in _runs(due, "profiles", workers):
         with record.step(f"profile of {name}"):

@@ -134,7 +134,7 @@ def test_pytorch_normalises_if_the_self_check_fails(device, auto_has_kernels, mo
 
 @pytest.mark.parametrize("kind", ["unit", "rms", "rsqrt"])
 def test_pytorch_only_adds_up_more_than_1020_planar_channels(device, dtype, kind):
-    make, shape = maker(device, dtype), (1, 1152, 1, 16, 18)
+    make, shape = maker(device, dtype), (1, 1152, 2, 16, 18)
     x, residual = (axes.arranged(make(*shape), LAST) for _ in range(2))
     x[..., 0, 0] = residual[..., 0, 0] = 0
     stages = {"norm": kind, "norm_axes": PLANAR, "eps": 1e-12, "activation": "silu"}
