@@ -60,15 +60,20 @@ class _Case:
     call: Callable[[Any], Any]
     rounds: int = 3
 
-    @alone()
     def measure(
         self, target: Any, due: list[Any], warm_ups: int, rounds: int = 0
     ) -> dict[str, Any]:
         """The peaks of memory cover the first calls too."""
         before, outputs, times = _start_anew(), [], []
-        for _ in range(warm_ups + (rounds or self.rounds)):
-            times.append(timing.wall_time(lambda: outputs.append(self.call(target))))
-            outputs[-1] = all(map(same_bits, comparable(outputs[-1]), due))
+
+        def call(count: int) -> None:
+            for _ in range(count):
+                times.append(timing.wall_time(lambda: outputs.append(self.call(target))))
+                outputs[-1] = all(map(same_bits, comparable(outputs[-1]), due))
+
+        call(warm_ups)
+        with alone():
+            call(rounds or self.rounds)
         return {
             "ms": 1e3 * statistics.median(times[warm_ups:]),
             "first_s": times[0],
@@ -133,7 +138,8 @@ class WholeCase(_Case):
         before = _host_bytes()
         contenders = {"Resident, patched": resident | {"host_bytes": 0}}
         target.enable_model_cpu_offload()
-        found = self.measure(target, due, warm_ups=2)
+        with alone():  # The manual gives the time of the first call, which pins the weights.
+            found = self.measure(target, due, warm_ups=2)
         contenders["Model offload, patched"] = found | {"host_bytes": _host_bytes() - before}
         del target
         _start_anew()

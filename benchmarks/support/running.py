@@ -77,6 +77,7 @@ def _run_in_a_worker(file: Path, name: str, method: str) -> tuple[dict[str, Any]
 
 
 def _run(case: Any, method: str) -> tuple[dict[str, Any], int]:
+    torch.cuda.reset_peak_memory_stats()
     return getattr(case, method)(), torch.cuda.max_memory_reserved()
 
 

@@ -20,7 +20,7 @@ CASES = [
     TrainingCase("klein 4B, 512², checkpointed", "flux2", (1, 32, 32), rounds=9),
     TrainingCase("klein 4B, 1024²", "flux2", checkpointed=False, beside_compile=False),
     TrainingCase("FLUX.1, 1024², checkpointed", "flux", rounds=3),
-    TrainingCase("Qwen-Image, 1024², checkpointed", "qwen-image"),
+    TrainingCase("Qwen-Image, 1024², checkpointed", "qwen-image", rounds=3),
     TrainingCase("Wan 1.3B, 480p, 81 frames, checkpointed", "wan", rounds=1),
     TrainingCase("SDXL, 1024², checkpointed", "sdxl", beside_compile=False),
 ]
