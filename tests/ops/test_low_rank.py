@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ditfuse.ops import low_rank
-from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
+from ditfuse.ops.low_rank import LOW_RANK, SINGLE_TILES, STRIPS, LowRankCall
+from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits
 from tests.support.libraries import DIFFERENCES
@@ -38,6 +39,19 @@ def test_any_shape(device, rows, columns, ranks, element, seed):
     x, down, up, *rest = operands(maker(device, element), rows, columns, ranks)
     call = x, (down * 4).round() / 4, (up * 4).round() / 4, *rest
     assert_agree(lambda: LOW_RANK(LowRankCall(*call), (None,)), lambda: eager(*call))
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize("rows", [513, 1100, 4161])
+def test_several_adapters_in_place_on_strips_of_many_tiles(device, rows):
+    """The last strip has a tile with few rows, and may have tiles with none."""
+    x, down, up, *rest = operands(maker(device, torch.bfloat16), (rows,), 72, (4, 40, 16))
+    call = LowRankCall(x, (down * 4).round() / 4, (up * 4).round() / 4, *rest)
+    due = eager(*call[:5])
+    with backend("triton"):
+        LOW_RANK(call, (x,))
+    assert call.tiling == STRIPS
+    assert_same_bits(x, due)
 
 
 @pytest.mark.parametrize("rows", [(1,), (70,)])
@@ -83,12 +97,12 @@ def test_the_probe_fails_on_a_library_that_differs_in_one_way(
         return lambda addresses: call[0].copy_(usual.linear(*call[1:3]))
 
     call = []
-    monkeypatch.setattr(low_rank, "_launch", lambda own, out: call.__setitem__(slice(None), own))
+    monkeypatch.setattr(low_rank, "_launch", lambda own, *_: call.__setitem__(slice(None), own))
     monkeypatch.setattr(low_rank.choice, "bind", bind)
     monkeypatch.setattr(F, "linear", lambda *factors: library[0].linear(*factors))
-    assert low_rank.has_pytorch_product.anew(y.device, 16, 8, rank, element)
+    assert low_rank.has_pytorch_product.anew(y.device, 16, 8, rank, element, SINGLE_TILES)
     library[0] = other
-    assert not low_rank.has_pytorch_product.anew(y.device, 16, 8, rank, element)
+    assert not low_rank.has_pytorch_product.anew(y.device, 16, 8, rank, element, SINGLE_TILES)
 
 
 def test_a_setting_of_the_products_is_seen_by_the_next_call(device, auto_has_kernels, monkeypatch):
@@ -105,11 +119,17 @@ def test_a_setting_of_the_products_is_seen_by_the_next_call(device, auto_has_ker
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank", [4, 16, 32, 64, 128, 256])
-def test_the_usual_products_are_pytorchs(rank):
+@pytest.mark.parametrize(
+    ("rank", "tiling"),
+    [
+        *((rank, SINGLE_TILES) for rank in (4, 16, 32, 64, 128, 256)),
+        *((rank, STRIPS) for rank in (4, 16, 32, 64)),
+    ],
+)
+def test_the_usual_products_are_pytorchs(rank, tiling):
     shapes = [(4608, 27648), (4096, 3072), (512, 3072), (77, 18432), (32760, 1536)]
     for dtype in (torch.bfloat16, torch.float16):
         device = torch.device("cuda", 0)
         assert [
-            s for s in shapes if not low_rank.has_pytorch_product(device, *s, rank, dtype)
+            s for s in shapes if not low_rank.has_pytorch_product(device, *s, rank, dtype, tiling)
         ] == []

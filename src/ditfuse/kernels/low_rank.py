@@ -12,11 +12,15 @@ from ditfuse.kernels.stages.arithmetic import rounded, times
 
 @triton.jit
 def _factors(
-    downs: tl.tensor, ups: tl.tensor, first: tl.tensor, end: tl.tensor, RANKS: tl.constexpr
+    rows: tl.tensor, bounds: tl.tuple, RANKS: tl.constexpr, AXIS: tl.constexpr
 ) -> tl.tuple:
-    rank = first + tl.arange(0, RANKS)
-    left = tl.load(downs + rank[None, :], mask=rank[None, :] < end, other=0.0)
-    return left, tl.load(ups + rank[:, None], mask=rank[:, None] < end, other=0.0)
+    """Each adapter's, with its ranks along AXIS. Their loads all start before any is waited for."""
+    factors = ()
+    for adapter in tl.static_range(len(bounds) - 1):
+        rank = tl.expand_dims(bounds[adapter] + tl.arange(0, RANKS[adapter]), 1 - AXIS)
+        pointers = tl.expand_dims(rows, AXIS) + rank
+        factors += (tl.load(pointers, mask=rank < bounds[adapter + 1], other=0.0),)
+    return factors
 
 
 @triton.jit
@@ -29,6 +33,7 @@ def low_rank_kernel(
     rows: tl.tensor,
     columns: tl.tensor,
     tiles_across: tl.tuple,
+    steps: tl.tensor,
     bounds: tl.tuple,
     scalings: tl.tuple,
     RANKS: tl.constexpr,
@@ -36,28 +41,24 @@ def low_rank_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Adapter i has the ranks from `bounds[i]` to `bounds[i + 1]`, padded to `RANKS[i]`."""
-    tile_row, tile_column = divide_index(tl.program_id(0), tiles_across)
-    row, column = (
-        tile_row * ROWS + tl.arange(0, ROWS),
-        tile_column * COLUMNS + tl.arange(0, COLUMNS),
-    )
-    offsets = row.to(tl.int64)[:, None] * columns + column[None, :]
-    present = (row < rows)[:, None] & (column < columns)[None, :]
-    y = tl.load(x[0] + offsets, mask=present)
+    """Adapter i has the ranks from `bounds[i]` to `bounds[i + 1]`, padded to `RANKS[i]`.
 
-    ranks = bounds[len(bounds) - 1]
-    downs = down[0] + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * ranks
-    ups = up[0] + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * ranks
-    factors = ()  # All are asked for at once, so that their waits overlap.
-    for adapter in tl.static_range(len(scalings)):
-        factors += (_factors(downs, ups, bounds[adapter], bounds[adapter + 1], RANKS[adapter]),)
-    for adapter in tl.static_range(len(scalings)):
-        product = tl.dot(factors[adapter][0], factors[adapter][1])
-        scaling = scalings[adapter]
-        if in_memory is not None:
-            scaling = tl.load(in_memory[0] + adapter * in_memory[1][0])
-        if ROUNDS_SCALINGS:
-            scaling = scaling.to(y.dtype).to(tl.float32)
-        y += times(rounded(product, y.dtype), scaling)
-    tl.store(out[0] + offsets, y, mask=present)
+    A program takes `steps` tiles below one another, and loads the next while it multiplies.
+    """
+    strip, tile_column = divide_index(tl.program_id(0), tiles_across)
+    column, ranks = tile_column * COLUMNS + tl.arange(0, COLUMNS), bounds[len(bounds) - 1]
+    ups = _factors(up[0] + tl.minimum(column, columns - 1).to(tl.int64) * ranks, bounds, RANKS, 0)
+    for step in tl.range(0, steps, num_stages=3):
+        row = (strip * steps + step) * ROWS + tl.arange(0, ROWS)
+        offsets = row.to(tl.int64)[:, None] * columns + column[None, :]
+        present = (row < rows)[:, None] & (column < columns)[None, :]
+        y = tl.load(x[0] + offsets, mask=present)
+        downs = _factors(down[0] + tl.minimum(row, rows - 1).to(tl.int64) * ranks, bounds, RANKS, 1)
+        for adapter in tl.static_range(len(scalings)):
+            scaling = scalings[adapter]
+            if in_memory is not None:
+                scaling = tl.load(in_memory[0] + adapter * in_memory[1][0])
+            if ROUNDS_SCALINGS:
+                scaling = scaling.to(y.dtype).to(tl.float32)
+            y += times(rounded(tl.dot(downs[adapter], ups[adapter]), y.dtype), scaling)
+        tl.store(out[0] + offsets, y, mask=present)

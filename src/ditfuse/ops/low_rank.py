@@ -35,9 +35,20 @@ from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.overlap import is_plain
 from ditfuse.runtime.trial import congruent
 
-TILE, WARPS = (64, 128), 8
-MOST_RANKS = 256
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    in_strips: bool
+
+
+SINGLE_TILES = Tiling(64, 128, 8, in_strips=False)
+STRIPS = Tiling(64, 64, 4, in_strips=True)
+"""For several adapters, whose products take too long for other programs' loads to hide them."""
+MOST_RANKS, MOST_RANKS_IN_STRIPS = 256, 128
 """In one pass, when padded. Their factors must fit the shared memory of any GPU."""
+_FEWEST_STRIPS = _LONGEST_STRIP = 8
 ALIGNMENT = 256  # The library tells no larger one from that of a new tensor.
 FEWEST_ROWS = 16  # For fewer, the library often does without tensor cores.
 
@@ -85,6 +96,11 @@ class LowRankCall(NamedTuple):
             )
         return [Result(x.shape, x.dtype, ("x",))]
 
+    @property
+    def tiling(self) -> Tiling:
+        fits = sum(map(padded, self.ranks)) <= MOST_RANKS_IN_STRIPS
+        return STRIPS if len(self.ranks) > 1 and fits else SINGLE_TILES
+
     def products(self) -> Iterator[Tensor]:
         for down, up in zip(self.down.split(self.ranks, -1), self.up.split(self.ranks, -1)):
             yield F.linear(down.contiguous(), up.contiguous())
@@ -109,11 +125,14 @@ class LowRankCall(NamedTuple):
         fits = FEWEST_ROWS <= rows < 2**30 and sum(map(padded, self.ranks)) <= MOST_RANKS
         if not (dense and fits and rounds(x.numel()) and x.element_size() == 2):
             return Plan(None, in_parts=_products_first)
+        question = x.dtype, self.tiling
         probes = [
-            Probe(f"product of rank {rank}", has_pytorch_product, (rows, columns, rank, x.dtype))
+            Probe(f"product of rank {rank}", has_pytorch_product, (rows, columns, rank, *question))
             for rank in set(self.ranks)
         ]
-        return Plan(_launch(self, outs[0]), probes, _products_first, resizings=_resizings)
+        return Plan(
+            _launch(self, outs[0], self.tiling), probes, _products_first, resizings=_resizings
+        )
 
     def derivative(self, results: Sequence[Result]) -> Derivative | str:
         if (
@@ -159,11 +178,12 @@ def _backward(scaling: float, saved: Saved, dy: Tensor | None) -> dict[str, Tens
     return {"x": dy, "down": down, "up": up}
 
 
-def _launch(call: LowRankCall, out: Tensor) -> Launch:
+def _launch(call: LowRankCall, out: Tensor, tiling: Tiling) -> Launch:
     from ditfuse.kernels.low_rank import low_rank_kernel
 
     rows, columns = out.numel() // out.shape[-1], out.shape[-1]
-    across = ceil_div(columns, TILE[1])
+    across, tiles = ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows)
+    steps = min(ceil_div(tiles, _FEWEST_STRIPS), _LONGEST_STRIP) if tiling.in_strips else 1
     operands: list[Operand | None] = [
         (Pointer(t.dtype, t.data_ptr() % VECTOR_BYTES == 0), ()) for t in (*call[:3], out)
     ]
@@ -177,13 +197,15 @@ def _launch(call: LowRankCall, out: Tensor) -> Launch:
     sizes = Integer(rows, 32), vectored(columns, 8, 32), divisor(across, 32)
     arguments = (
         *sizes,
+        Integer(steps, 32) if tiling.in_strips else 1,  # A constant leaves no loop.
         bounds,
         tuple(map(float, call.scalings)),
         tuple(map(padded, call.ranks)),
         call.rounds_factors,
-        *TILE,
+        *tiling[:2],
     )
-    return Launch(low_rank_kernel, ceil_div(rows, TILE[0]) * across, WARPS, operands, arguments)
+    programs = ceil_div(tiles, steps) * across
+    return Launch(low_rank_kernel, programs, tiling.warps, operands, arguments)
 
 
 def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]:
@@ -202,13 +224,13 @@ def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]
 
 @experiment(settings.products)
 def has_pytorch_product(
-    device: torch.device, rows: int, columns: int, rank: int, dtype: torch.dtype
+    device: torch.device, rows: int, columns: int, rank: int, dtype: torch.dtype, tiling: Tiling
 ) -> bool:
     noise, turns = Noise(device), rounds_of_factors(rows * columns, (columns, rank))
     for turn in range(turns):
         down, up, _ = noise.factors((rows, rank), (columns, rank), dtype, turn)
         y = down.new_full((rows, columns), -0.0)  # It leaves a product's zero its sign.
-        launch = _launch(LowRankCall(y, down, up, (rank,), (1.0,)), y)
+        launch = _launch(LowRankCall(y, down, up, (rank,), (1.0,)), y, tiling)
         choice.bind(launch, device)([tensor.data_ptr() for tensor in (y, down, up, y)])
         if not same_bits(y, F.linear(down, up)):
             return False

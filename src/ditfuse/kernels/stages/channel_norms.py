@@ -19,7 +19,7 @@ from ditfuse.kernels.stages.arithmetic import (
     rsqrt,
     times,
 )
-from ditfuse.kernels.stages.maps import channel_span, load_map, load_parameter
+from ditfuse.kernels.stages.maps import channel_span, load_map, load_parameter, prefetch_map
 from ditfuse.kernels.stages.reducers import fold, unpair
 
 
@@ -85,6 +85,9 @@ def squares_over_channels(
     SUMS: tl.constexpr = NORM.sums
     sums = tl.full((present.shape[0], SUMS), 0.0, tl.float32)
     least = magnitude(sums)
+    prefetch_map(x, place, present, channels)
+    if residual is not None:
+        prefetch_map(residual, place, present, channels)
     for start in tl.range(0, channels, SUMS, loop_unroll_factor=2):
         span = channel_span(start, channels, SUMS)
         values = summed(x, bias, residual, residual_bias, place, present, span)

@@ -8,6 +8,8 @@ the last two have an entry for each of the tile's positions. A tile is `[positio
 import triton
 import triton.language as tl
 
+from ditfuse.kernels.stages.addressing import prefetch
+
 # Where it knows of no neighbours in memory, Triton 3.6 lays its threads along a tile's first axis,
 # and later releases along the last. Those of a planar map must lie along its positions.
 _TRANSPOSES = tl.constexpr(not triton.__version__.startswith("3.6."))
@@ -32,6 +34,18 @@ def load_map(operand: tl.tuple, place: tl.tuple, present: tl.tensor, span: tl.tu
         return tl.trans(tl.load(pointers, mask=present[None, :] & span[1][:, None], other=0.0))
     else:
         return tl.load(pointers, mask=present[:, None] & span[1][None, :], other=0.0)
+
+
+@triton.jit
+def prefetch_map(
+    operand: tl.tuple, place: tl.tuple, present: tl.tensor, channels: tl.tensor
+) -> None:
+    """All channels of a channels-last map, so that a loop over them waits for memory only once."""
+    if not operand[1][5]:
+        STEP: tl.constexpr = 512 // operand[0].dtype.element_ty.primitive_bitwidth
+        for start in tl.range(0, channels, 4 * STEP):
+            channel = tl.minimum(start + tl.arange(0, 4) * STEP, channels - 1)
+            prefetch(tl.where(present[:, None], _pointers(operand, place, channel), operand[0]))
 
 
 @triton.jit
