@@ -100,8 +100,17 @@ def test_what_a_forward_does_to_its_own_weights_survives(device, change):
     twins.assert_same_weights(unpatch(twins.ours))
 
 
+EDITS = {
+    "through data": lambda b: b.up.weight.data.mul_(0.5),
+    "in place": lambda b: b.up.weight.mul_(0.5),
+    "a buffer's item": lambda b: b.gain.data.__setitem__(3, 0.25 * b.gain[3]),
+    "in a list": lambda b: torch._foreach_mul_([b.up.weight, b.up.bias], 0.5),
+}
+
+
+@pytest.mark.parametrize("change", EDITS)
 @pytest.mark.parametrize("way", ["a hook", "a wrapped forward", "a block's hook"])
-def test_weights_that_are_edited_while_others_are_on_their_way(device, way, monkeypatch):
+def test_weights_that_are_edited_while_others_are_on_their_way(device, way, change, monkeypatch):
     kind = type(link.link_to(torch.device(device)))
     upload = kind.upload
 
@@ -112,20 +121,33 @@ def test_weights_that_are_edited_while_others_are_on_their_way(device, way, monk
 
     def prepare(model):
         def edit(*_):
-            each(lambda block: block.up.weight.data.mul_(0.5))(model)
-
-        def edit_with_versions(*_):
-            each(lambda block: block.up.weight.mul_(0.5))(model)
+            each(EDITS[change])(model)
 
         if way == "a hook":
             model.register_forward_pre_hook(edit)
         elif way == "a block's hook":
-            model.blocks[1].register_forward_hook(edit_with_versions)
+            model.blocks[1].register_forward_hook(edit)
         else:
             model.forward = lambda x: edit() or Toy.forward(model, x)
 
     monkeypatch.setattr(kind, "upload", at_once)
     Twins(device, prepare).assert_same(4)
+
+
+def test_a_look_at_weights_on_their_way_costs_no_upload_and_leaves_no_trace(device, uploads):
+    twins = Twins(device)
+    twins.assert_same(3), uploads.clear(), twins.assert_same(1)
+    usual, facts = len(uploads), set()
+
+    def look(*_):
+        facts.update((w.dtype, w.shape, w.requires_grad) for w in twins.ours.parameters())
+
+    twins.ours.blocks[0].register_forward_hook(look)
+    twins.assert_same(1), uploads.clear(), twins.assert_same(1)
+    assert facts and len(uploads) == usual > 0
+    twins.assert_same(1, order=[0, 1])  # The next blocks have been sent in vain.
+    assert set(map(type, twins.ours.parameters())) == {nn.Parameter}
+    assert set(map(type, twins.ours.buffers())) == {torch.Tensor}
 
 
 @pytest.mark.parametrize("lasts", [False, True], ids=["for a call", "for good"])

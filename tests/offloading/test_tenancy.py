@@ -57,13 +57,15 @@ _ALL = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in _USUAL else pytest.mark.slow) for name in _ALL]
 )
-def test_each_family_has_the_bits_of_the_resident_model(name, device, monkeypatch):
+def test_each_family_has_the_bits_of_the_resident_model(name, device, uploads, monkeypatch):
     monkeypatch.setattr(norms, "SMALL", 0)
     steps = Steps(_ALL[name], device, blocks=0 if name == "sdxl" else 6)
     steps.assert_same()
     counts = report(steps.ours)
     assert counts.fused if device == "cuda" else any("'torch'" in r for r in counts.reasons)
     assert not any("hook" in reason for reason in counts.reasons)
+    uploads.clear(), steps.assert_same(1)
+    assert 0 < len(uploads) <= len(steps.cargo.blocks) - len(steps.cargo.resident)
 
 
 @pytest.mark.parametrize(

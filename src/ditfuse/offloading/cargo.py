@@ -216,7 +216,7 @@ class Cargo:
 
     def _send(self, parcel: Parcel, even_without_a_slot: bool = False) -> bool:
         if parcel is self.trunk or parcel in self.resident:
-            parcel.send()
+            parcel.send_ahead()
             return True
         room = next(self._gaps(parcel.nbytes), None)
         if room is None:
@@ -224,7 +224,7 @@ class Cargo:
                 return False
             self.slots.append(room := self.link.allocate(self._slot_bytes()))
         self._lodgers.append(parcel)
-        parcel.send(room)
+        parcel.send_ahead(room)
         return True
 
     def _gaps(self, nbytes: int) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ditfuse.offloading import watching
 from ditfuse.offloading.checksum import checksum
 from ditfuse.offloading.link import Link
 from ditfuse.offloading.weights import Place, as_memory, inside, is_movable, place
@@ -94,6 +95,8 @@ class Image:
     uploaded: Any
     versions: list[int]
     """Those of the parcel's tensors when the upload started."""
+    watched: Sequence[Tensor] = ()
+    """Those that other code can reach at home meanwhile."""
     views: dict[Place, Tensor] = field(default_factory=dict)
     """By their places at home."""
     homes: dict[Place, Tensor] = field(default_factory=dict)
@@ -168,6 +171,13 @@ class Parcel:
         buffer = self.link.allocate(self.nbytes) if buffer is None else buffer[: self.nbytes]
         self.image = Image(buffer, self.link.upload(self._copies(buffer)), self._versions())
 
+    def send_ahead(self, buffer: Tensor | None = None) -> None:
+        """As `send`, where other code runs before its tensors point to the image."""
+        self.send(buffer)
+        assert self.image is not None
+        self.image.watched = self.tensors
+        watching.start(self.tensors)
+
     def _versions(self) -> list[int]:
         return [own._version for own in self.tensors if not own.is_inference()]
 
@@ -176,8 +186,9 @@ class Parcel:
         image = self.image
         assert image is not None
         if not image.homes:
-            if image.versions != self._versions():  # One has been edited at home since.
-                image.uploaded = self.link.upload(self._copies(image.buffer))
+            if image.versions != self._versions() or not watching.are_unused(image.watched):
+                image.uploaded = self.link.upload(self._copies(image.buffer))  # With the edits.
+            watching.stop(image.watched)
             views = [
                 (own, _view(image.buffer, start + offset, own))
                 for home, start in self._stretches()
@@ -231,6 +242,7 @@ class Parcel:
             for there, here, _ in self._copies(image.buffer):
                 here.copy_(there)
         image.is_spent = True
+        watching.stop(image.watched)
         self._point(image.homes)
         self.image = None
 
