@@ -33,9 +33,10 @@ def _ops_of_recipes():
         DEQUANTISE((data, name, torch.bfloat16), (None,))
     for per_row in (True, False):
         QUANTISE(QuantiseCall(noise(3, 7, 1100), per_row, 0.0, 1e30), (None, None))
-    adapters = LowRankCall(noise(37, 72), noise(37, 44), noise(72, 44), (4, 40), (1.0, 0.5))
+    adapters = LowRankCall(noise(549, 72), noise(549, 44), noise(72, 44), (4, 40), (1.0, 0.5))
     for factors in (None, noise(2).float()):
         LOW_RANK(adapters._replace(factors=factors), (None,))
+    LOW_RANK(adapters._replace(ranks=(44,), scalings=(0.5,)), (None,))
     checksum.by_kernel(torch.zeros(checksum.ROW + 64, dtype=torch.int64).cuda())
 
 
