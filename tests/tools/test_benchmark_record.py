@@ -13,6 +13,11 @@ from benchmarks.support.running import measure
 MACHINE = {"device": "a card", "versions": {"torch": "2.11.0"}}
 
 
+@pytest.fixture(autouse=True)
+def _no_peak_to_reset(monkeypatch):
+    monkeypatch.setattr("torch.cuda.reset_peak_memory_stats", lambda: None)
+
+
 def run(path, machine=MACHINE, resume=False, **divisors):
     cases = [
         (Path(), SimpleNamespace(name=name, run=lambda by=by: {"ms": 1 / by}))

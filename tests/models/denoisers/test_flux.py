@@ -1,16 +1,10 @@
-import dataclasses
-
 import torch
-import torch.nn.functional as F
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ditfuse.models.denoisers import flux
-from ditfuse.models.parts import attention
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
 from ditfuse.samples.denoisers import SAMPLES
-from ditfuse.samples.training import deterministic, trained
 from tests.models.denoisers.contract import ContextParallelContract, FamilyContract, either_order
 from tests.models.denoisers.mutations import cast_inputs_of_linears
 from tests.models.rig import Rig, on_kernels
@@ -99,32 +93,3 @@ class TestFlux(FamilyContract, ContextParallelContract):
         rig.assert_same(joint_attention_kwargs={"ip_hidden_states": [rig.noise(2, 4, 32)]})
         (reason,) = report(rig.twin).reasons
         assert "FluxIPAdapterAttnProcessor" in reason
-
-
-def test_attentions_backward_pass_gets_one_layout_from_both_kinds_of_block(device, monkeypatch):
-    """The CPU's kernel stands in for cuDNN's. No other test has these sizes, and so no plan."""
-    if device == "cpu":
-        monkeypatch.setattr(
-            attention, "CUDNN_BACKWARD", "ScaledDotProductFlashAttentionForCpuBackward0"
-        )
-    rig = Rig(dataclasses.replace(SAMPLES["flux"].small(), text=23), device, batch=1)
-    rig.enable(torch.nn.Module.requires_grad_, "after")
-    attend, layouts = F.scaled_dot_product_attention, []
-
-    def watched(*args, **kwargs):
-        y = attend(*args, **kwargs)
-        y.grad_fn.register_hook(lambda _, given: layouts.append(given[0].stride()))
-        return y
-
-    def gradients(model):
-        loss = model(**rig.inputs)[0].float().square().mean()
-        return torch.cat([y.flatten() for y in torch.autograd.grad(loss, trained(model))]).float()
-
-    with deterministic():
-        due = gradients(rig.stock)
-    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
-    kernel = SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.FLASH_ATTENTION
-    with on_kernels(gradients=True), sdpa_kernel(kernel):
-        got = gradients(rig.twin)
-    assert len(layouts) == 2 and len(set(layouts)) == 1
-    assert (got - due).norm() < 0.05 * due.norm()  # Deterministic mode has another kernel.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ditfuse.models.parts.attention_gradient import keep_to_the_plan
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.norms import called, fusable
 from ditfuse.models.parts.projections import linears
@@ -19,8 +20,6 @@ from ditfuse.runtime.step import may_need_gradients
 
 PROJECTIONS = ["_get_qkv_projections", "_get_projections"]
 """What `project` and `project_added` restate in the files of FLUX's generations."""
-
-CUDNN_BACKWARD = "ScaledDotProductCudnnAttentionBackward0"
 
 Tables = Sequence[Tensor] | None
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -203,21 +202,6 @@ def mask_by_head(attn: Any, mask: Tensor | None, context: Tensor) -> Tensor | No
     return prepared.view(batch, attn.heads, -1, prepared.shape[-1])
 
 
-def _by_token(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    dy, *rest = gradients
-    return dy if dy is None else dy.transpose(1, 2).contiguous().transpose(1, 2), *rest
-
-
-def _keep_cudnn_to_one_layout(result: Tensor) -> None:
-    """PyTorch 2.11 runs cuDNN's backward pass by the strides of the first gradient that it met.
-
-    A single block of FLUX gives a slice of a wider one, and stock then gets wrong gradients.
-    """
-    for node, _ in getattr(result.grad_fn, "next_functions", ()):
-        if type(node).__name__ == CUDNN_BACKWARD:
-            node.register_prehook(_by_token)
-
-
 def attend(
     stock: Any,
     attn: Any,
@@ -238,7 +222,7 @@ def attend(
         parallel_config=processor._parallel_config if parallel else None,
     )
     if result.requires_grad:
-        _keep_cudnn_to_one_layout(result)
+        keep_to_the_plan(result, q, k, v, mask)
     result = result.flatten(2, 3)
     return result if result.dtype == q.dtype else result.to(q.dtype)
 
