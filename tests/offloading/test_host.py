@@ -76,3 +76,10 @@ def test_a_driver_that_refuses_to_pin_leaves_no_error_behind(device, keep, monke
     twins = Twins(device)
     assert host.pinned_bytes() == 0
     twins.assert_same()
+
+
+def test_it_pins_on_a_python_without_a_name_for_huge_pages(monkeypatch):
+    monkeypatch.delattr("mmap.MADV_HUGEPAGE", raising=False)
+    pinned = []
+    buffer = host.Pinned(4096, lambda memory: pinned.append(memory.nbytes) or (lambda: None))
+    assert pinned == [buffer.bytes.nbytes] == [4096]

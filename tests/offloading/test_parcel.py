@@ -3,10 +3,8 @@
 import copy
 import gc
 import io
-import itertools
 import os
 import pickle
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +16,7 @@ from torch import nn
 from ditfuse.offloading import host, link
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.patcher import offload, unpatch
+from tests.offloading.interrupts import is_interrupted
 from tests.offloading.toy import Block, Toy, Twins
 from tests.support.bits import assert_same_bits
 
@@ -269,18 +268,6 @@ def test_the_call_after_an_error_in_a_block_is_right(device, error):
 
 
 def test_ctrl_c_at_any_line_loses_nothing(device):
-    def interrupt_at(line):
-        counter = itertools.count()
-
-        def trace(frame, event, _):
-            if "ditfuse/offloading" not in frame.f_code.co_filename:
-                return None
-            if event == "line" and next(counter) == line:
-                raise KeyboardInterrupt
-            return trace
-
-        return trace
-
     twins, line, interrupted = Twins(device), 0, True
     while interrupted:
         twins.assert_same(1)
@@ -288,15 +275,11 @@ def test_ctrl_c_at_any_line_loses_nothing(device):
         tenancy = tenancy_of(twins.ours)
         tenancy.budget.forget(tenancy.tenant)
         with torch.no_grad():  # It also restores the mode, which an interrupt may leave changed.
-            sys.settrace(interrupt_at(line := line + STRIDE))
-            try:
-                interrupted = twins.ours(twins.x) is None
-            except KeyboardInterrupt:
-                pass
-            finally:
-                sys.settrace(None)
+            line += STRIDE
+            interrupted = is_interrupted(lambda: twins.ours(twins.x), "ditfuse/offloading", line)
         twins.assert_same(0)
     assert line > 2000
+    assert device == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 def test_two_threads(device):

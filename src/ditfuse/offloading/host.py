@@ -14,6 +14,7 @@ import torch
 PINNED_SHARE = 0.75
 """Of the memory that is available or pinned already. Pinned pages can never be swapped out."""
 
+_MADV_HUGEPAGE = 14  # Linux's number. conda-forge's Python has no name for it.
 _CGROUP_FILES = {  # By controller: the folder, the limit, the use, and what of that can be dropped.
     "": ("", "memory.max", "memory.current", "inactive_file"),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -57,7 +58,7 @@ class Pinned:
     def __init__(self, nbytes: int, pin: Callable[[torch.Tensor], Callable[[], None]]) -> None:
         memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # Huge pages are far quicker to fill and to pin.
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_HUGEPAGE)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
         weakref.finalize(self, pin(self.bytes)).atexit = False
         _ALL.add(self)

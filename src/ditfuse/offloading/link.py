@@ -35,14 +35,18 @@ class Link:
             return host.Pinned(nbytes, self._pin) if host.may_pin(nbytes) else None
         return None
 
+    def _callers_stream(self) -> contextlib.AbstractContextManager[None]:
+        """Around a change of stream, whose own end Ctrl-C can cut short."""
+        return torch.cuda.stream(torch.cuda.current_stream(self.device))
+
     def allocate(self, nbytes: int) -> Tensor:
         """PyTorch keeps each stream's memory apart, so no activation splits a weight's segment."""
-        with torch.cuda.stream(self._stream), torch.inference_mode(False):
+        with self._callers_stream(), torch.cuda.stream(self._stream), torch.inference_mode(False):
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def upload(self, copies: Iterable[tuple[Tensor, Tensor, bool]]) -> Any:
         """Starts each copy: to where, from where, and whether that is pinned. Gives their event."""
-        with torch.cuda.stream(self._stream):
+        with self._callers_stream(), torch.cuda.stream(self._stream):
             for target, source, is_pinned in copies:
                 if is_pinned:
                     target.copy_(source, non_blocking=True)
@@ -98,11 +102,14 @@ class Link:
         """At its cap, PyTorch frees what it has cached before it takes more."""
         before = torch.cuda.get_per_process_memory_fraction(self.device)
         share = min(reserved / torch.cuda.mem_get_info(self.device)[1], before)
+        cap = functools.partial(torch.cuda.set_per_process_memory_fraction, device=self.device)
         try:
-            torch.cuda.set_per_process_memory_fraction(share, self.device)
+            cap(share)
             yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(before, self.device)
+            cap(before)
+        except BaseException:  # Unlike `finally`, it also covers a Ctrl-C in the line above.
+            cap(before)
+            raise
 
 
 @functools.cache
