@@ -99,6 +99,7 @@ class BudgetCase(_Case):
         target, due, resident = self.resident()
         found = {
             "kind": "budget",
+            "gpu_bytes": resident["reserved_bytes"],  # More than the last contender's peak.
             "resident_ms": resident["ms"],
             "link_bytes_a_second": link_speed(),
         }
@@ -147,4 +148,4 @@ class WholeCase(_Case):
         target.enable_model_cpu_offload()
         found = self.measure(target, due, warm_ups=0, rounds=1)
         contenders["Model offload, stock"] = found | {"host_bytes": _host_bytes() - before}
-        return {"kind": "whole", "contenders": contenders}
+        return {"kind": "whole", "gpu_bytes": resident["reserved_bytes"], "contenders": contenders}

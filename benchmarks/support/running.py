@@ -104,7 +104,7 @@ def measure(cases: Cases, record: Record, brief: bool, workers: int = 1) -> None
     for name, run in _runs(due, "run", workers):
         with record.step(name):
             figures, nbytes = run()
-            record.add(name, figures | firsts.get(name, {}) | {"gpu_bytes": nbytes})
+            record.add(name, {"gpu_bytes": nbytes} | figures | firsts.get(name, {}))
     if brief:
         return
     # Profiles come last: once the profiler has run, every launch in the process is slower.
