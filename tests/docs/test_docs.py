@@ -86,6 +86,7 @@ def test_the_table_of_denoisers_comes_from_the_code():
     assert "| `Flux2Transformer2DModel` |" in tables.page_text() == tables.PAGE.read_text()
 
 
+@pytest.mark.long
 def test_the_table_of_pipelines_comes_from_the_code():
     found = {own.name: own.left_as_stock() for own in pipelines.pipelines()}
     assert found["FluxPipeline"] == set() and "AutoencoderKLMochi" in found["MochiPipeline"]
@@ -103,6 +104,7 @@ def test_a_part_counts_as_faster_only_with_stocks_bits_in_less_time(change, coun
 
 
 @pytest.mark.usefixtures("no_downloads")
+@pytest.mark.long
 def test_the_training_example(capsys, monkeypatch):
     monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
     with ditfuse.backend("auto" if DEVICE == "cuda" else "torch"), ditfuse.counting() as counts:

@@ -15,6 +15,8 @@ from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.training import deterministic, trained
 from tests.models.rig import Rig, on_kernels
 
+pytestmark = pytest.mark.long
+
 _NEW_LENGTHS = itertools.count(23, 2)  # No other test has these, and so no plan.
 
 

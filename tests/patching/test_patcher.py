@@ -215,6 +215,7 @@ def test_a_forward_is_a_method(rig):
     rig.assert_all_fused()
 
 
+@pytest.mark.long
 def test_cache_dit_can_be_turned_on_and_off(device):
     cache_dit = pytest.importorskip("cache_dit")
     pipeline = tiny_pipeline().to(device)
@@ -307,6 +308,7 @@ def test_a_controlnet_gives_its_linears_stocks_layouts(device, family):
     assert seen[0] == seen[1] and report(twin).fused > 0
 
 
+@pytest.mark.long
 def test_a_new_process_opens_a_pickle_and_gets_its_classes_back(tmp_path):
     rig = Rig(SAMPLES["wan"].small(), "cpu")
     with torch.no_grad():

@@ -357,6 +357,7 @@ def _sharded(model):
 @pytest.mark.parametrize(
     "wrap", [torch.nn.parallel.DistributedDataParallel, _sharded], ids=["DDP", "FSDP2"]
 )
+@pytest.mark.long
 def test_two_ranks(wrap, order, tmp_path):
     run_on_two_ranks(_on_each_rank(wrap, order), tmp_path)
 

@@ -99,6 +99,7 @@ class Contract(BriefContract):
         self.pair(device, dtype=element).assert_all_fused()
 
     @mixed_precisions
+    @pytest.mark.long
     def test_autocast(self, device, weights, products, widens_rms):
         pair = self.pair(device, dtype=weights)
         with cudas_autocast(device, products, widens_rms):

@@ -227,6 +227,7 @@ def test_a_pipeline_as_it_calls_its_parts_by_default(device, name):
     ("stream", "loras", "warm_up"),
     [("shapes", 0, 24), ("loras_in_turn", 3, 3), ("scales", 1, 1)],
 )
+@pytest.mark.long
 def test_the_benchmarks_streams_are_replayed_once_warm(device, stream, loras, warm_up):
     sample, requests = SAMPLES["flux2"].small(), getattr(traffic_case, stream)
     case = TrafficCase("", sample, requests, loras, 3, warm_up, 6, torch.float32, device)

@@ -26,9 +26,9 @@ def _as_the_first(plan: Hashable, dense: tuple[int, ...], gradients: Any) -> Any
         return None
     is_usual = dy.stride(-1) == 1 and torch._debug_has_internal_overlap(dy) != 1
     strides = _FIRST_STRIDES.setdefault(plan, dy.stride() if is_usual else dense)
-    return dy if dy.stride() == strides else dy.new_empty_strided(dy.shape, strides).copy_(
-        dy
-    ), *rest
+    if dy.stride() != strides:
+        dy = dy.new_empty_strided(dy.shape, strides).copy_(dy)
+    return dy, *rest
 
 
 def keep_to_the_plan(result: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
