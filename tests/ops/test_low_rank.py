@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 from ditfuse.ops import low_rank
 from ditfuse.ops.low_rank import LOW_RANK, SINGLE_TILES, STRIPS, LowRankCall
-from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
-from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits
+from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits, on_kernel
 from tests.support.libraries import DIFFERENCES
 from tests.support.switches import matmul, switched
 from tests.support.tensors import DTYPES, SEEDS, maker
@@ -48,8 +47,7 @@ def test_several_adapters_in_place_on_strips_of_many_tiles(device, rows):
     x, down, up, *rest = operands(maker(device, torch.bfloat16), (rows,), 72, (4, 40, 16))
     call = LowRankCall(x, (down * 4).round() / 4, (up * 4).round() / 4, *rest)
     due = eager(*call[:5])
-    with backend("triton"):
-        LOW_RANK(call, (x,))
+    on_kernel(lambda: LOW_RANK(call, (x,)))
     assert call.tiling == STRIPS
     assert_same_bits(x, due)
 
