@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ditfuse.offloading import link
-from tests.offloading.interrupts import is_interrupted
+from tests.support.interrupts import is_interrupted
 
 
 class Cuda:

@@ -16,9 +16,9 @@ from torch import nn
 from ditfuse.offloading import host, link
 from ditfuse.offloading.tenancy import tenancy_of
 from ditfuse.patching.patcher import offload, unpatch
-from tests.offloading.interrupts import is_interrupted
 from tests.offloading.toy import Block, Toy, Twins
 from tests.support.bits import assert_same_bits
+from tests.support.interrupts import is_interrupted
 
 STRIDE = int(os.environ.get("STRIDE", "53"))
 """Every so many lines of a call are interrupted."""

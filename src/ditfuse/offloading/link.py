@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ditfuse.offloading import host
 from ditfuse.runtime import memory
+from ditfuse.runtime.streams import callers_stream
 
 STAGE_BYTES = 2**24
 """Memory that is not pinned goes through two buffers of this size."""
@@ -35,18 +36,18 @@ class Link:
             return host.Pinned(nbytes, self._pin) if host.may_pin(nbytes) else None
         return None
 
-    def _callers_stream(self) -> contextlib.AbstractContextManager[None]:
-        """Around a change of stream, whose own end Ctrl-C can cut short."""
-        return torch.cuda.stream(torch.cuda.current_stream(self.device))
-
     def allocate(self, nbytes: int) -> Tensor:
         """PyTorch keeps each stream's memory apart, so no activation splits a weight's segment."""
-        with self._callers_stream(), torch.cuda.stream(self._stream), torch.inference_mode(False):
+        with (
+            callers_stream(self.device),
+            torch.cuda.stream(self._stream),
+            torch.inference_mode(False),
+        ):
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def upload(self, copies: Iterable[tuple[Tensor, Tensor, bool]]) -> Any:
         """Starts each copy: to where, from where, and whether that is pinned. Gives their event."""
-        with self._callers_stream(), torch.cuda.stream(self._stream):
+        with callers_stream(self.device), torch.cuda.stream(self._stream):
             for target, source, is_pinned in copies:
                 if is_pinned:
                     target.copy_(source, non_blocking=True)

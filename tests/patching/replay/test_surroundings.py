@@ -21,6 +21,7 @@ from ditfuse.samples.linears import as_float8, block_linears
 from tests.patching.replay.pair import Pair
 from tests.support.bits import assert_same_bits
 from tests.support.cuda_autocast import with_cudas_lists
+from tests.support.interrupts import is_interrupted
 
 
 def test_a_config_that_is_edited_in_place(device):
@@ -167,6 +168,20 @@ def test_cublas_workspace_outlives_whatever_drops_it(device, event):
     graph.replay()
     assert_same_bits(graph.results, due)
     assert all((bystander == 7).all() for bystander in bystanders)
+
+
+@pytest.mark.gpu
+def test_ctrl_c_at_any_line_of_a_capture_leaves_the_thread_on_its_stream(monkeypatch):
+    x, before = torch.zeros(8, device="cuda"), torch.cuda.current_stream()
+    own = gpu.Gpu(x.device)
+    monkeypatch.setattr(own, "_make_workspaces", lambda: None)
+    assert own.stream != before
+    for line in itertools.count():
+        interrupted = is_interrupted(lambda: own.capture(x.neg, object()), gpu.__file__, line)
+        assert torch.cuda.current_stream() == before, line
+        if not interrupted:
+            break
+    assert line > 8
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ditfuse.patching.replay import driver
+from ditfuse.runtime.streams import callers_stream
 
 
 class _Syncs:
@@ -92,7 +93,8 @@ class Gpu:
     def capture(self, work: Callable[[], Any], kind: Hashable) -> driver.Graph:
         """Graphs of one kind share a pool, which is freed with the last of them."""
         other = next((graph for graph, own in self._kinds.items() if own == kind), None)
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+        device = self.device
+        with torch.cuda.device(device), callers_stream(device), torch.cuda.stream(self.stream):
             self._make_workspaces()
             # The allocator cannot free its spare memory in a capture. Doing that here takes long.
             spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
