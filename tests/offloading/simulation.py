@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import weakref
 
 import torch
@@ -40,6 +41,9 @@ class SimulatedLink(Link):
 
     def answer(self, flag):
         return flag.item
+
+    def uploads_so_far(self):
+        return functools.partial(self.wait_for, len(self._pending))
 
     def finish_uploads(self):
         self.wait_for(len(self._pending))

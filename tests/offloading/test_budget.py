@@ -82,6 +82,20 @@ def test_the_denoiser_gets_the_room_and_the_plan_follows_the_size(stage):
     assert counts.offloaded["controlnet"] == "it has not run yet"
 
 
+def test_the_link_works_between_steps_and_uploads_nothing_in_vain(stage, uploads):
+    stage = stage(14)
+    stage.picture(), stage.picture(), stage.run("text_encoder", "text_encoder", "transformer")
+    cargo, counts = tenancy_of(stage.components["transformer"]).tenant.cargo, []
+    for _ in range(3):
+        uploads.clear()
+        stage.run("transformer")
+        counts.append(len(uploads))
+    streamed = 19 - len(cargo.resident)
+    assert counts == [streamed, streamed, streamed - 1] and streamed > 4
+    assert set(map(type, stage.components["transformer"].parameters())) == {torch.nn.Parameter}
+    assert stage.peak() <= stage.budget
+
+
 def test_a_controlnet_and_its_denoiser_do_not_push_each_other_out(stage, uploads):
     stage, steps = stage(30), ("controlnet", "transformer")
     stage.run(*steps * 4)

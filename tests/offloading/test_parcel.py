@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import math
 import os
 import pickle
 import weakref
@@ -107,9 +108,9 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("change", EDITS)
-@pytest.mark.parametrize("way", ["a hook", "a wrapped forward", "a block's hook"])
-def test_weights_that_are_edited_while_others_are_on_their_way(device, way, change, monkeypatch):
+@pytest.fixture
+def quick_link(device, uploads, monkeypatch):
+    """Each upload has read its weights before any other code can edit them."""
     kind = type(link.link_to(torch.device(device)))
     upload = kind.upload
 
@@ -118,6 +119,12 @@ def test_weights_that_are_edited_while_others_are_on_their_way(device, way, chan
         own.finish_uploads()
         return event
 
+    monkeypatch.setattr(kind, "upload", at_once)
+
+
+@pytest.mark.parametrize("change", EDITS)
+@pytest.mark.parametrize("way", ["a hook", "a wrapped forward", "a block's hook"])
+def test_weights_that_are_edited_while_others_are_on_their_way(device, quick_link, way, change):
     def prepare(model):
         def edit(*_):
             each(EDITS[change])(model)
@@ -129,8 +136,34 @@ def test_weights_that_are_edited_while_others_are_on_their_way(device, way, chan
         else:
             model.forward = lambda x: edit() or Toy.forward(model, x)
 
-    monkeypatch.setattr(kind, "upload", at_once)
     Twins(device, prepare).assert_same(4)
+
+
+def between_steps(twins):
+    """As in a pipeline's loop: the first streamed block is on its way for the next call."""
+    tenant = tenancy_of(twins.ours).tenant
+    twins.assert_same(3)
+    tenant.last_run = math.inf
+    twins.ours(twins.x)
+    first = next(own for own in tenant.cargo.blocks.values() if own not in tenant.cargo.resident)
+    assert first.image is not None
+    return twins
+
+
+@pytest.mark.parametrize("change", CHANGES | EDITS)
+def test_a_change_between_steps_survives(device, quick_link, change):
+    twins = between_steps(Twins(device))
+    twins.both(CHANGES.get(change) or each(EDITS[change]))
+    twins.assert_same()
+
+
+def test_a_view_that_is_kept_between_steps_still_edits_its_weight(device, quick_link):
+    twins = between_steps(Twins(device))
+    views = [own.data for model in (twins.stock, twins.ours) for own in model.parameters()]
+    for _ in range(2):
+        twins.ours(twins.x)
+        torch._foreach_mul_(views, 0.5)
+        twins.assert_same(1)
 
 
 def test_a_look_at_weights_on_their_way_costs_no_upload_and_leaves_no_trace(device, uploads):
@@ -245,8 +278,8 @@ COPIES = {
 
 @pytest.mark.parametrize("way", COPIES)
 def test_a_copy_has_the_present_values_and_nothing_of_ours(device, way):
-    twins = Twins(device)
-    twins.assert_same(), twins.both(CHANGES["an edit through data"])
+    twins = between_steps(Twins(device))
+    twins.both(CHANGES["an edit through data"])
     twins.assert_same_weights(copied := COPIES[way](twins.ours))
     if isinstance(copied, nn.Module):
         names = [[sorted(vars(own)) for own in m.modules()] for m in (copied, twins.stock)]
@@ -268,7 +301,7 @@ def test_the_call_after_an_error_in_a_block_is_right(device, error):
 
 
 def test_ctrl_c_at_any_line_loses_nothing(device):
-    twins, line, interrupted = Twins(device), 0, True
+    twins, line, interrupted = between_steps(Twins(device)), 0, True
     while interrupted:
         twins.assert_same(1)
         twins.both(each(lambda block: block.up.weight.data.neg_()))
@@ -303,6 +336,7 @@ def test_its_end_gives_the_memory_back_without_the_garbage_collector(device, end
     model = offload(Toy().requires_grad_(False), memory="4GiB")
     for _ in range(3):
         model(torch.ones(96, device=device))
+        tenancy_of(model).tenant.last_run = math.inf  # Each later call leaves an upload under way.
     cargo = tenancy_of(model).tenant.cargo
     buffers = [
         weakref.ref(own.untyped_storage()) for own in (*cargo.slots, cargo.trunk.image.buffer)

@@ -46,6 +46,8 @@ class Tenant:
     """That of its latest call."""
     last_call: int = 0
     in_a_row: int = 0
+    last_run: int = 0
+    """How many calls in a row it had before those, as a denoiser has for each picture."""
     plan: str = "it has not run yet"
     wants_graphs: bool = False
     """Its latest call has asked to replay its blocks."""
@@ -110,7 +112,7 @@ class Budget:
         pressure, before = cap and self.link.pressure(), self._beside_weights()
         try:
             capped = self.link.capped(cap) if cap else contextlib.nullcontext()
-            with capped, tenant.cargo.running(at_once):
+            with capped, tenant.cargo.running(at_once, again=tenant.in_a_row < tenant.last_run):
                 yield
         except torch.OutOfMemoryError as error:
             self.forget(tenant)
@@ -149,7 +151,9 @@ class Budget:
     def _company(self, tenant: Tenant) -> list[Tenant]:
         """The models that must fit together, as a denoiser and its ControlNets must."""
         since, self._calls = tenant.last_call, self._calls + 1
-        tenant.in_a_row = tenant.in_a_row + 1 if since == self._calls - 1 else 1
+        if since != self._calls - 1:
+            tenant.last_run, tenant.in_a_row = tenant.in_a_row, 0
+        tenant.in_a_row += 1
         tenant.last_call = self._calls
         return sorted(
             (

@@ -40,6 +40,8 @@ class Cargo:
         self.is_running = False
         self._lodgers: list[Parcel] = []
         """The parcels in the slots, in the order of their uploads."""
+        self._early: list[Parcel] = []
+        """Between two calls, the lodgers that are on their way for the second."""
         self._due: deque[Parcel] = deque()
         self._busy: list[Parcel] = []
         self._called: dict[nn.Module, None] = {}
@@ -77,7 +79,7 @@ class Cargo:
 
     def survey(self, model: nn.Module, anew: bool = False) -> bool:
         """Follows whatever has been done to the model. Says whether anything has."""
-        self.settle()
+        self._settle(self._early)
         below = (
             child
             for own in weights.modules_of(model, self.blocks)
@@ -85,6 +87,7 @@ class Cargo:
         )
         if not anew and self.blocks.keys() <= set(below) and not self.changed(model):
             return False
+        self.settle()
         self.link.finish_all()
         blocks = self.blocks_in(model)
         for block in self.blocks.keys() - blocks:
@@ -127,34 +130,54 @@ class Cargo:
             parcel.point_to_image()
 
     def settle(self) -> None:
-        """Leaves each weight where any code may read and write it."""
+        """Leaves each weight where any code may read and write it, and no upload under way."""
+        self._settle([])
+
+    def _settle(self, early: list[Parcel]) -> None:
+        self._early = early
         for parcel in self._lodgers:
-            parcel.recall()
-        self._lodgers, self._busy, self._due = [], [], deque()
+            if parcel not in early:
+                parcel.recall()
+        self._lodgers, self._busy, self._due = [*early], [], deque()
         for parcel in self.parcels:
             if (image := parcel.image) and image.is_spent:
                 parcel.recall()
-            elif image and (image.checksum is None or image.has_changed):
+            elif image and (image.checksum is None or image.has_changed) and parcel not in early:
                 parcel.point_to_image()
                 parcel.arrive()
-        self.link.finish_uploads()
+        if not early:
+            self.link.finish_uploads()
 
     @contextlib.contextmanager
-    def running(self, at_once: bool = True) -> Iterator[None]:
+    def running(self, at_once: bool = True, again: bool = False) -> Iterator[None]:
         """For a call of the model. Each block waits for its own weights, and for no others.
 
-        Their uploads start `at_once`, or else when the first of them is called.
+        Their uploads start `at_once`, or else when the first of them is called. If the model is
+        expected to be called `again`, the link goes on with that call's first blocks.
         """
         try:
+            self._early = []
             self.is_running, self._called = True, {}
             if at_once:
                 self._start_uploads()
             with self._using(self.trunk), gates.around(self.blocks, self._call):
                 yield
+            if again:
+                self._send_early()
         finally:
             self.is_running = False
-            self.settle()
+            self._settle(self._early)
             self.blocks = {block: self.blocks[block] for block in (*self._called, *self.blocks)}
+
+    def _send_early(self) -> None:
+        """Their weights stay at home and are watched, so an edit costs only a second upload."""
+        finish_the_others, early = self.link.uploads_so_far(), []
+        for parcel in (own for own in self.blocks.values() if own not in self.resident):
+            if parcel.image or not parcel.is_out_of_reach() or not self._send(parcel):
+                break
+            early.append(parcel)
+        finish_the_others()
+        self._early = early
 
     def _start_uploads(self) -> None:
         self._due = deque(own for own in self.parcels if own.image is None)

@@ -28,7 +28,12 @@ class Link:
             if int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, portable)):
                 torch.zeros(1, device=self.device)  # The next launch raises the error.
                 raise RuntimeError("the driver pins no more memory")
-        return lambda: runtime.cudaHostUnregister(buffer.data_ptr())
+
+        def unpin() -> None:
+            self.finish_uploads()  # An early one may still be reading it.
+            runtime.cudaHostUnregister(buffer.data_ptr())
+
+        return unpin
 
     def pinned(self, nbytes: int) -> host.Pinned | None:
         """None if the host cannot spare so much."""
@@ -77,6 +82,10 @@ class Link:
         copy = flag.to("cpu", non_blocking=True)
         event = torch.cuda.current_stream(self.device).record_event()
         return lambda: event.synchronize() or bool(copy)
+
+    def uploads_so_far(self) -> Callable[[], None]:
+        """Waits for those that have been started, and not for later ones."""
+        return self._stream.record_event().synchronize
 
     def finish_uploads(self) -> None:
         self._stream.synchronize()

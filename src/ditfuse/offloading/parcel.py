@@ -52,6 +52,11 @@ def _bytes(dense: Tensor) -> Tensor:
     return view.set_(dense.untyped_storage(), start, (dense.nbytes,), (1,))
 
 
+def _holders(view: Tensor) -> int:
+    """How many tensors share its storage, whose own Python object counts too."""
+    return torch._C._storage_Use_Count(view.untyped_storage()._cdata) - 1
+
+
 class Home:
     """The host memory of tensors that were packed together: a pinned buffer, or their own."""
 
@@ -135,7 +140,7 @@ class Parcel:
         if len(tensors) != len(self.tensors) or not all(map(is_, tensors, self.tensors)):
             return False
         places = set(map(place, tensors))
-        if self.image is not None:
+        if self.image is not None and self.image.homes:
             return places == self.image.homes.keys()
         return places == set().union(*(home.places for home in self.homes))
 
@@ -228,9 +233,12 @@ class Parcel:
     def is_still_viewed(self) -> bool:
         """After `leave_slot`: whether other code has kept a view of a weight, as in a result."""
         assert self.image is not None
-        storages = (view.untyped_storage() for view in self.image.views.values())
-        # Our view and the storage's own Python object each count once.
-        return any(torch._C._storage_Use_Count(own._cdata) > 2 for own in storages)
+        return any(_holders(view) > 1 for view in self.image.views.values())
+
+    def is_out_of_reach(self) -> bool:
+        """At home: whether its own tensors are the only way to its memory."""
+        views = (view for home in self.homes for view in home.views)
+        return all(home.pinned for home in self.homes) and all(_holders(own) == 2 for own in views)
 
     @as_memory
     def recall(self) -> None:
