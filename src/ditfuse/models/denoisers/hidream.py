@@ -1,4 +1,4 @@
-"""HiDream-I1. Its routed experts run as stock."""
+"""HiDream-I1."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -149,4 +149,24 @@ def mlp(module: Any, x: Floats) -> Tensor:
     return swiglu_mlp(x, module.w1, module.w3, module.w2)
 
 
-FAMILY = Family(blocks=[double_block, single_block], parts=[attention, mlp])
+@Recipe(
+    stock, "MOEFeedForwardSwiGLU", restates=["MOEFeedForwardSwiGLU.moe_infer"], reviewed="0c1c5438"
+)
+def experts(module: Any, x: Tokens) -> Tensor | Declined:
+    """It waits for the GPU once where stock does thrice, and makes no index for each channel."""
+    if may_need_gradients() or (module.training and not module._force_inference_output):
+        return Declined("")
+    chosen, weights, _ = module.gate(x)
+    rows, chosen = x.view(-1, x.shape[-1]), chosen.view(-1)
+    order = chosen.argsort()
+    tokens, weights = order // module.num_activated_experts, weights.view(-1, 1)[order]
+    y = torch.zeros_like(rows)
+    counts = chosen.cpu().bincount().tolist()
+    for place, (own, weight) in enumerate(zip(tokens.split(counts), weights.split(counts))):
+        if len(own):
+            part = module.experts[place](rows[own]).mul_(weight)
+            y = y.to(part.dtype).scatter_reduce_(0, own[:, None].expand_as(part), part, "sum")
+    return y.view(x.shape) + module.shared_experts(x)
+
+
+FAMILY = Family(blocks=[double_block, single_block], parts=[attention, mlp, experts])
