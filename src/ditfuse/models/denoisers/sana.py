@@ -1,4 +1,4 @@
-"""Sana. At batch 1 its steps wait for the host, so its recipes save launches before all."""
+"""Sana. At batch 1 its steps wait for the host, so its recipes spare it launches."""
 
 from typing import Any
 
