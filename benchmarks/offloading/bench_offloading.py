@@ -13,7 +13,7 @@ _WAN_14B = SAMPLES["wan"].with_config(num_attention_heads=40, num_layers=40, ffn
 
 CASES = [
     WholeCase("The klein picture under model offload", *_KLEIN),
-    BudgetCase("The klein picture, 4 steps, 1024²", *_KLEIN, budgets=(4, 6, 8, 12)),
+    BudgetCase("The klein picture, 4 steps, 1024²", *_KLEIN, rounds=7, budgets=(4, 6, 8, 12)),
     BudgetCase("A FLUX.1 step, 1024²", *stepping(SAMPLES["flux"]), budgets=(6, 11, 16, 20, 24)),
     BudgetCase("A Qwen-Image step, 1024²", *stepping(SAMPLES["qwen-image"]), budgets=(24,)),
     BudgetCase("A Wan 14B step, 480p, 81 frames", *stepping(_WAN_14B), rounds=1, budgets=(12,)),
