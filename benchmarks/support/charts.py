@@ -1,22 +1,35 @@
 """Charts from the results."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from benchmarks.support.tables import Results, cases_of
 
 _COLOURS = {"stock": "#9aa0a6", "compile": "#e8a33d", "ditfuse": "#2563c9"}
+_BEST_KNOWN = re.compile(
+    r"(FLUX.2 klein|SDXL).*picture.*|(FLUX.2|Qwen-Image|Wan 2.1|LTX-2|MiniMax-H3)'s (video )?VAE, "
+    r"decode (?!.*fp32).*"
+)
+
+
+def charted(results: Results, kind: str) -> dict[str, Any]:
+    """The contenders of the steps that were compiled too, or of the best known parts."""
+    cases = {name: case["contenders"] for name, case in cases_of(results, kind).items()}
+    if kind == "step":
+        return {name: own for name, own in cases.items() if "compile" in own}
+    return {name: own for name, own in cases.items() if _BEST_KNOWN.fullmatch(name)}
 
 
 def chart(results: Results, kind: str, path: Path) -> None:
-    """Speed relative to stock, for the steps or the parts that were compiled too."""
+    """Speed relative to stock, of each contender that all its cases have."""
     from matplotlib.figure import Figure
 
-    of_steps, cases = kind == "step", cases_of(results, kind)
-    timed = {name: c["contenders"] for name, c in cases.items() if "compile" in c["contenders"]}
+    of_steps, timed = kind == "step", charted(results, kind)
     names, label = list(timed), f"Speed{' of one step,' * of_steps} relative to stock"
     time = "step_ms" if of_steps else "ms"
-    bars = {key: [c["stock"][time] / c[key][time] for c in timed.values()] for key in _COLOURS}
+    keys = [key for key in _COLOURS if all(key in own for own in timed.values())]
+    bars = {key: [c["stock"][time] / c[key][time] for c in timed.values()] for key in keys}
     figure = Figure(figsize=(8, 1.2 + 0.2 * len(names) * len(bars)), layout="constrained")
     axes = figure.subplots()
     for place, (key, values) in enumerate(bars.items()):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import ditfuse
-from benchmarks.support import pages
+from benchmarks.support import charts, pages
 from ditfuse.offloading import admission
 from ditfuse.patching.family import TABLE
 from tests.docs import tables
@@ -80,6 +80,14 @@ def test_the_benchmark_tables_come_from_the_stored_results(name):
     page = ROOT / "docs" / name
     assert "<!-- machine -->" in page.read_text()
     assert pages.page_text(page) == page.read_text()
+
+
+@pytest.mark.parametrize(("kind", "time"), [("step", "step_ms"), ("part", "ms")])
+def test_the_charts_show_the_stored_results(kind, time):
+    cases = charts.charted(pages.stored(ROOT / "docs"), kind).values()
+    gains = {f"{own['stock'][time] / own['ditfuse'][time]:.2f}" for own in cases}
+    labels = re.findall(r">([^<]+)</text>", (ROOT / f"docs/benchmarks-{kind}s.svg").read_text())
+    assert len(cases) >= 5 and gains <= set(labels)
 
 
 def test_the_table_of_denoisers_comes_from_the_code():
