@@ -1,15 +1,19 @@
 """Charts from the results."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from benchmarks.support.tables import Results, cases_of
 
 _COLOURS = {"stock": "#9aa0a6", "compile": "#e8a33d", "ditfuse": "#2563c9"}
-_BEST_KNOWN = re.compile(
-    r"(FLUX.2 klein|SDXL).*picture.*|(FLUX.2|Qwen-Image|Wan 2.1|LTX-2|MiniMax-H3)'s (video )?VAE, "
-    r"decode (?!.*fp32).*"
+_BEST_KNOWN = (
+    "FLUX.2 klein 4B, a whole picture, 4 steps, 1024²",
+    "SDXL, a whole picture, 1024²",
+    "FLUX.2's VAE, decode 1024²",
+    "LTX-2's VAE, decode 512p, 121 frames",
+    "MiniMax-H3's video VAE, decode 544p, 124 frames",
+    "Qwen-Image's VAE, decode 1024²",
+    "Wan 2.1's VAE, decode 480p, 81 frames",
 )
 
 
@@ -18,7 +22,7 @@ def charted(results: Results, kind: str) -> dict[str, Any]:
     cases = {name: case["contenders"] for name, case in cases_of(results, kind).items()}
     if kind == "step":
         return {name: own for name, own in cases.items() if "compile" in own}
-    return {name: own for name, own in cases.items() if _BEST_KNOWN.fullmatch(name)}
+    return {name: own for name, own in cases.items() if name in _BEST_KNOWN}
 
 
 def chart(results: Results, kind: str, path: Path) -> None:
