@@ -175,7 +175,7 @@ def _large_tiles(request, monkeypatch):
     folder = request.path.relative_to(request.config.rootpath).parts[1]
     of_models = folder in ("models", "patching", "stored") or request.path.stem == "test_backlog"
     if of_models and not HAS_GPU:
-        from ditfuse.ops import low_rank
+        from ditfuse.ops.low_rank import call as low_rank
 
         channel = ("ops.channel.geometry", "ops.channel.groups")
         for module in (
@@ -187,6 +187,7 @@ def _large_tiles(request, monkeypatch):
         ):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)
         monkeypatch.setattr("ditfuse.ops.dequantise.UNITS", 2**16)
+        monkeypatch.setattr("ditfuse.ops.low_rank.backward.TILE_COLUMNS", 2048)
         for name in ("SINGLE_TILES", "STRIPS"):
             monkeypatch.setattr(low_rank, name, getattr(low_rank, name)._replace(columns=2048))
 

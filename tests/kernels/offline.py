@@ -22,7 +22,8 @@ from ditfuse.ops.head.call import HeadCall
 from ditfuse.ops.layout.copies import CopyCall
 from ditfuse.ops.layout.scatter import ScatterCall
 from ditfuse.ops.layout.triangle import TriangleCall
-from ditfuse.ops.low_rank import LowRankCall
+from ditfuse.ops.low_rank.backward import LowRankBackward
+from ditfuse.ops.low_rank.call import LowRankCall
 from ditfuse.ops.quantise import QuantiseCall
 from ditfuse.ops.reduction import WIDEST
 from ditfuse.ops.row.backward import RowBackward
@@ -68,6 +69,10 @@ def calls():
         "low rank": LowRankCall(x, t(2, 16, 48), t(3072, 48), (32, 16), (1.0, 0.5)),
         "low rank from memory": LowRankCall(
             x, t(2, 16, 32), t(3072, 32), (32,), (1.0,), t(1).float(), True
+        ),
+        "low rank backward": LowRankBackward(t(32, 3072), t(32, 16), t(16, 3072)),
+        "wide low rank backward": LowRankBackward(
+            t(32, 3072), t(32, 64), t(64, 3072), t(32, 3072).float(), torch.float32
         ),
         "fp8": QuantiseCall(x, False, 0.0, 1.0),
         "SwiGLU to fp8": QuantiseCall(t(16, 9216), True, 0.0, 1.0, t(16, 9216), x[0]),

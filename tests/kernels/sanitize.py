@@ -8,7 +8,8 @@ from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.dequantise import DEQUANTISE
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
-from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
+from ditfuse.ops.low_rank.backward import LOW_RANK_BACKWARD, LowRankBackward
+from ditfuse.ops.low_rank.call import LOW_RANK, LowRankCall
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.quantise import QUANTISE, QuantiseCall
 from ditfuse.ops.row.modulate import modulate
@@ -62,6 +63,8 @@ def _ops_of_recipes(noise):
     for factors in (None, noise(2).float()):
         LOW_RANK(adapters._replace(factors=factors), (None,))
     LOW_RANK(adapters._replace(ranks=(44,), scalings=(0.5,)), (None,))
+    terms = noise(549, 72), noise(549, 44), noise(44, 72), noise(549, 72).float(), torch.float32
+    LOW_RANK_BACKWARD(LowRankBackward(*terms), (None,))
     checksum.by_kernel(torch.zeros(checksum.ROW + 64, dtype=torch.int64, device=maps.device))
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from ditfuse.models.linear import lora_node
-from ditfuse.ops.low_rank import linear_gradients
+from ditfuse.ops.low_rank.backward import product
 from ditfuse.patching.reporting import report
 from ditfuse.samples.training import deterministic, trained, with_trainable_lora
 from tests.models.rig import on_kernels, tensors_of
@@ -27,8 +27,9 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        self.names = {id(p): name for name, p in model.named_parameters() if "lora" not in name}
-        self.by_address = {p.data_ptr(): name for name, p in model.named_parameters()}
+        frozen = {name: p for name, p in model.named_parameters() if "lora" not in name}
+        self.names = {id(p): name for name, p in frozen.items()}
+        self.by_address = {p.data_ptr(): name for name, p in frozen.items()}
         self.seen = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -40,11 +41,11 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
             y.register_hook(lambda dy: self._note("attention's gradient", dy))
         return y
 
-    def linear_gradients(self, dy, x, weight):
+    def product(self, dy, operand):
         """A LoRA's node takes its base layer's gradient itself, and by this function."""
-        if x is None:
-            self._note(self.by_address.get(weight.data_ptr()), dy.reshape(-1, dy.shape[-1]))
-        return linear_gradients(dy, x, weight)
+        if name := self.by_address.get(operand.data_ptr()):
+            self._note(name, dy)
+        return product(dy, operand)
 
     def _note(self, name, *tensors):
         self.seen.append((name, [*map(real_strides, tensors)]))
@@ -76,7 +77,7 @@ def step(model, inputs, autocast=None):
     torch.manual_seed(2)
     with BackwardLayouts(model) as layouts:
         outputs = forward(model, inputs, autocast)
-    with mock.patch.object(lora_node, "linear_gradients", layouts.linear_gradients):
+    with mock.patch.object(lora_node, "product", layouts.product):
         torch.autograd.backward(outputs, [torch.randn(y.shape).to(y) for y in outputs])
     named = [*model.named_parameters(), *enumerate(tensors_of(inputs))]
     return outputs, {name: x.grad for name, x in named if x.grad is not None}, layouts.seen

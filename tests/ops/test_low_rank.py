@@ -4,8 +4,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ditfuse.ops import low_rank
-from ditfuse.ops.low_rank import LOW_RANK, SINGLE_TILES, STRIPS, LowRankCall
+from ditfuse.ops.low_rank import call as low_rank
+from ditfuse.ops.low_rank.backward import LOW_RANK_BACKWARD, LowRankBackward, has_pytorch_product
+from ditfuse.ops.low_rank.call import LOW_RANK, SINGLE_TILES, STRIPS, LowRankCall
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.evidence import rounds
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits, on_kernel
 from tests.support.libraries import DIFFERENCES
@@ -131,3 +134,58 @@ def test_the_usual_products_are_pytorchs(rank, tiling):
         assert [
             s for s in shapes if not low_rank.has_pytorch_product(device, *s, rank, dtype, tiling)
         ] == []
+
+
+def as_autograd(dbase, dlow, down, earlier, dtype):
+    """What x gets from its later uses, then from an adapter, then from the adapter's base."""
+    x = torch.zeros(dbase.shape, dtype=dtype, device=dbase.device, requires_grad=True)
+    with torch.enable_grad():
+        uses = [x.to(dbase.dtype).clone(), F.linear(x.to(down.dtype), down), x.clone()]
+    gradients = [own for own in (dbase, dlow, earlier) if own is not None]
+    return torch.autograd.grad(uses[: len(gradients)], x, gradients)
+
+
+@given(
+    rows=st.sampled_from([1, 16, 70]),
+    columns=st.sampled_from([5, 64, 136]),
+    rank=st.sampled_from([1, 4, 16, 40]),
+    element=DTYPES,
+    is_wide=st.booleans(),
+    has_earlier=st.booleans(),
+    seed=SEEDS,
+)
+@pytest.mark.each_triton
+def test_the_inputs_gradient(device, rows, columns, rank, element, is_wide, has_earlier, seed):
+    torch.manual_seed(seed)
+    make, dtype = maker(device, element), torch.float32 if is_wide else element
+    dlow, down = ((own * 4).round() / 4 for own in (make(rows, rank), make(rank, columns)))
+    earlier = maker(device, dtype)(rows, columns) if has_earlier else None
+    call = LowRankBackward(make(rows, columns), dlow, down, earlier, dtype)
+    with as_on_gpu(), backend("triton"), counting() as tally:
+        assert_same_bits(LOW_RANK_BACKWARD(call, (None,)), as_autograd(*call))
+    assert tally.fused == (element != torch.float32 and rows > 1 and bool(rounds(rows * columns)))
+
+
+def test_pytorch_takes_the_gradient_where_its_order_differs(device, auto_has_kernels, monkeypatch):
+    make, mm = maker(device, torch.bfloat16), torch.Tensor.mm
+    call = LowRankBackward(make(66, 128), make(66, 32), make(32, 128))
+    monkeypatch.setattr(torch.Tensor, "mm", lambda a, b: sum(map(mm, a.chunk(2, 1), b.chunk(2))))
+    with as_on_gpu(), counting() as tally:
+        assert_same_bits(LOW_RANK_BACKWARD(call, (None,)), [call.dlow.mm(call.down) + call.dbase])
+    assert ["product of rank 32 differs" in reason for reason in tally.reasons] == [True]
+
+
+def test_a_gradient_of_another_shape_is_refused(device):
+    make = maker(device, torch.bfloat16)
+    call = LowRankBackward(make(16, 64), make(16, 4), make(4, 64), make(8, 64))
+    with pytest.raises(ValueError, match=r"earlier has shape \[8, 64\]; expected \[16, 64\]"):
+        LOW_RANK_BACKWARD(call, (None,))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [4, 16, 32, 64, 128])
+def test_the_usual_transposed_products_are_pytorchs(rank):
+    shapes = [(4608, 15360), (4096, 3072), (512, 3072), (77, 2048), (32760, 1536)]
+    for dtype in (torch.bfloat16, torch.float16):
+        device = torch.device("cuda", 0)
+        assert [s for s in shapes if not has_pytorch_product(device, *s, rank, dtype)] == []

@@ -212,6 +212,14 @@ def _linear(x, weight, bias=None):
     return F.linear(x.double(), weight.double()).float().to(x.dtype)
 
 
+def _product(a, b):
+    """As `_linear`, for a backward pass."""
+    dtype, is_low = a.dtype, a.element_size() == 2 and a.shape[-1] <= 32
+    a, b = (a.double(), b.double()) if is_low else (a, b)
+    y = torch.mm(a, b, out=a.new_empty(0))
+    return y.float().to(dtype) if is_low else y
+
+
 def _power(x, exponent):
     return x * x * x if isinstance(exponent, float) and exponent == 3 else NotImplemented
 
@@ -250,7 +258,8 @@ class CudaArithmetic(TorchFunctionMode):
 
     def _in_backward(self, *args, **kwargs):
         """A mode is off inside the function that it handles, but recomputations need it."""
-        with self:
+        with self, torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("mm", _product, "CPU")  # Autograd's own calls never reach a mode.
             return _run_backward(*args, **kwargs)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -17,7 +17,7 @@ from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.dequantise import DEQUANTISE
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.layout import tokens_to_heads, tril
-from ditfuse.ops.low_rank import LOW_RANK, LowRankCall
+from ditfuse.ops.low_rank.call import LOW_RANK, LowRankCall
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.quantise import QUANTISE, QuantiseCall
 from ditfuse.ops.reduction import plan_norm

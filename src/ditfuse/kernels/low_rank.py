@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ditfuse.kernels.stages.addressing import divide_index
-from ditfuse.kernels.stages.arithmetic import rounded, times
+from ditfuse.kernels.stages.arithmetic import add, rounded, times
 
 
 @triton.jit
@@ -62,3 +62,35 @@ def low_rank_kernel(
                 scaling = scaling.to(y.dtype).to(tl.float32)
             y += times(rounded(tl.dot(downs[adapter], ups[adapter]), y.dtype), scaling)
         tl.store(out[0] + offsets, y, mask=present)
+
+
+@triton.jit
+def low_rank_backward_kernel(
+    dbase: tl.tuple,
+    dlow: tl.tuple,
+    down: tl.tuple,
+    earlier: "tl.tuple | None",
+    dx: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ranks: tl.tensor,
+    tiles_across: tl.tuple,
+    RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Here `down` is the down-projection's weight, `[ranks, columns]`, padded to RANK."""
+    tile_row, tile_column = divide_index(tl.program_id(0), tiles_across)
+    row = (tile_row * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column, rank = (tile_column * COLUMNS + tl.arange(0, COLUMNS))[None, :], tl.arange(0, RANK)
+    offsets, present = row * columns + column, (row < rows) & (column < columns)
+    last = tl.load(dbase[0] + offsets, mask=present)
+    if earlier is not None:
+        before = tl.load(earlier[0] + offsets, mask=present)
+    across, along = rank[None, :], rank[:, None].to(tl.int64)
+    left = tl.load(dlow[0] + row * ranks + across, (row < rows) & (across < ranks), 0.0)
+    right = tl.load(down[0] + along * columns + column, (along < ranks) & (column < columns), 0.0)
+    total = rounded(tl.dot(left, right), last.dtype).to(dx[0].dtype.element_ty)
+    if earlier is not None:
+        total = add(before, total)
+    tl.store(dx[0] + offsets, add(total, last), mask=present)

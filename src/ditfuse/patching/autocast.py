@@ -58,7 +58,7 @@ def _dtype_on(device: str) -> torch.dtype | None:
 
 def product_dtype(x: Tensor) -> torch.dtype | None:
     """What a linear or a convolution would cast x and its weights to, if autocast is on."""
-    return _dtype_on(x.device.type) if _is_any_autocast_enabled() else None
+    return _dtype_on("cuda" if x.is_cuda else x.device.type) if _is_any_autocast_enabled() else None
 
 
 @constant_to_dynamo
@@ -71,10 +71,11 @@ def widens(function: str, device: torch.device) -> bool:
     return _is_any_autocast_enabled() and _widens_on(device.type, function)
 
 
-def cast_weight(weight: Tensor) -> Tensor:
-    """The weight as a linear or a convolution would get it.
+def kept_cast(weight: Tensor) -> Tensor:
+    """The copy that autocast keeps for all uses, whose gradients add up in it."""
+    return _einsum("...", (weight,))
 
-    Autocast keeps that copy for later uses, whose gradients add up in it. `einsum` hands it out.
-    """
-    dtype = product_dtype(weight)
-    return weight if dtype in (None, weight.dtype) else _einsum("...", (weight,))
+
+def cast_weight(weight: Tensor) -> Tensor:
+    """The weight as a linear or a convolution would get it."""
+    return weight if product_dtype(weight) in (None, weight.dtype) else kept_cast(weight)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
+from ditfuse.patching.privacy import forget_private
 from ditfuse.patching.recomputation import as_before
 from ditfuse.patching.skipping import (
     FAMILIAR_CODE,
@@ -217,6 +218,7 @@ def direct(block: nn.Module) -> Any:
     places = survey.with_gradients if torch.is_grad_enabled() else survey.detours
     is_hooked = any(GLOBAL_HOOKS) or any(map(dict.get, places.holders, places.names))
     if places is survey.with_gradients:
+        forget_private()
         is_hooked = as_before(record, is_hooked or survey.direct is None)
     return block if is_hooked or survey.direct is None else survey.direct
 

@@ -8,16 +8,18 @@ import torch
 from peft.tuners.lora import layer as stock
 from torch import Tensor, nn
 
-from ditfuse.models.linear.lora_node import adapted
+from ditfuse.models.linear.lora_node import Adapted, in_one_node
 from ditfuse.models.parts import mlp  # noqa: F401  It reviews Dropout and Linear.
 from ditfuse.models.parts.blocks import gated
 from ditfuse.models.parts.norms import kernel_pays
+from ditfuse.models.parts.projections import TOGETHER
 from ditfuse.models.parts.remaking import Making, making_of, projected
-from ditfuse.ops.low_rank import ALIGNMENT, FEWEST_ROWS, LOW_RANK, MOST_RANKS, padded
+from ditfuse.ops.low_rank.call import LOW_RANK
+from ditfuse.ops.low_rank.products import ALIGNMENT, FEWEST_ROWS, MOST_RANKS, padded
 from ditfuse.patching import autocast
 from ditfuse.patching.family import Family
 from ditfuse.patching.recipe import Declined, Recipe
-from ditfuse.patching.record import has_only, is_direct
+from ditfuse.patching.record import has_only
 from ditfuse.patching.replay.adapters import NUMBERS, scalings_in_memory
 from ditfuse.patching.skipping import is_altered, may_skip
 from ditfuse.runtime.call import KERNEL_DTYPES
@@ -127,6 +129,38 @@ def _added(y: Tensor, product: Tensor, scaling: Any, stands_for_a_number: bool) 
     return y + product * scaling
 
 
+def _active(layer: Any) -> list[str] | Declined:
+    if layer.disable_adapters or layer.merged:
+        return Declined("")
+    adapters = [*filter(layer.lora_A._modules.__contains__, layer.active_adapters)]
+    if not layer.lora_variant.keys().isdisjoint(adapters):
+        return Declined("it has a DoRA or another variant")
+    return adapters
+
+
+def _adapted(layer: Any, name: str) -> Adapted | None:
+    """The tensors of a direct layer that is made of plain linears."""
+    if not has_only(layer, _PLAIN):
+        return None
+    base, down = layer.base_layer._parameters, layer.lora_A._modules[name]._parameters
+    up = layer.lora_B._modules[name]._parameters
+    if "bias" not in base or not down.get("bias", down) is up.get("bias", up) is None:
+        return None
+    weights = down.get("weight"), up.get("weight")
+    return Adapted(base.get("weight"), base["bias"], layer.scaling[name], *weights)
+
+
+def _together(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor] | None:
+    found = []
+    for layer in layers:
+        adapters = _active(layer) if type(layer).__call__ is lora.directly else None
+        is_single = type(adapters) is list and len(adapters) == 1
+        if not (is_single and (own := _adapted(layer, adapters[0]))):  # type: ignore[index]
+            return None
+        found.append(own)
+    return in_one_node(found, x)
+
+
 @Recipe(
     stock,
     "Linear",
@@ -135,24 +169,20 @@ def _added(y: Tensor, product: Tensor, scaling: Any, stands_for_a_number: bool) 
     reviewed="d7df8517",
 )
 def lora(layer: Any, x: Any) -> Tensor | Declined:
-    if layer.disable_adapters or layer.merged:
-        return Declined("")
-    downs, ups, dropouts = layer.lora_A._modules, layer.lora_B._modules, layer.lora_dropout._modules
-    adapters = [name for name in layer.active_adapters if name in downs]
-    if not layer.lora_variant.keys().isdisjoint(adapters):
-        return Declined("it has a DoRA or another variant")
-
-    base, trains = layer.base_layer, may_need_gradients()
-    making = None
+    adapters = _active(layer)
+    if isinstance(adapters, Declined):
+        return adapters
+    making, trains = None, may_need_gradients()
     if trains and len(adapters) == 1:
         making = making_of(x)
-        if not making and is_direct(layer) and (y := adapted(layer, adapters[0], x)) is not None:
-            return y
+        if not making and (own := _adapted(layer, adapters[0])) and (ys := in_one_node([own], x)):
+            return ys[0]
     elif adapters and not (trains or current_step().replayable or autocast.product_dtype(x)):
         is_plain = has_only(layer, _PLAIN) and type(x) is Tensor and x.dtype in KERNEL_DTYPES
         if is_plain and (y := _in_one_pass(layer, adapters, x)) is not None:
             return y
-    y = base(x)
+    downs, ups, dropouts = layer.lora_A._modules, layer.lora_B._modules, layer.lora_dropout._modules
+    y = (base := layer.base_layer)(x)
     dtype = y.dtype
     # No other code has seen the result of these, so it may be overwritten.
     ours = may_skip(base, nn.Linear) or (
@@ -201,4 +231,5 @@ def lora(layer: Any, x: Any) -> Tensor | Declined:
     return y if y.dtype == dtype else y.to(dtype)
 
 
+TOGETHER[stock.Linear] = _together
 FAMILY = Family(parts=[lora])

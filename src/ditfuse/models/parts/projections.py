@@ -1,6 +1,6 @@
 """Linear layers, and what several of them share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -8,11 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ditfuse.patching.privacy import is_private
 from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.memo import noted, noting
 
 Work = TypeVar("Work")
+
+TOGETHER: dict[type, Callable[[Sequence[Any], Tensor], Sequence[Tensor] | None]] = {}
+"""By the first one's class, how several layers that are trained can share a private input."""
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
@@ -30,6 +34,10 @@ def linears(x: Tensor, first: Any, *others: Any, context: Tensor | None = None) 
 
     FP8 quantises each input once, and LoRAs that are trained under autocast cast it once.
     """
+    if x.requires_grad and context is None and not is_compiling() and is_private(x):
+        together = TOGETHER.get(first.__class__)
+        if together and (found := together((first, *others), x)):
+            return [*found]
     y, own = x if context is None else context, getattr(first, "_parameters", {})
     if (x.requires_grad and x.dtype is torch.float32 and is_direct(first)) or (
         type(own.get("weight")).__name__ == "Float8Tensor" and _are_plain(first, *others)

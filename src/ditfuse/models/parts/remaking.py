@@ -1,7 +1,7 @@
 """A LoRA keeps its input for the backward pass, which is a fourth of a block's activations.
 
 Where glue has made that input from tensors that are kept anyway, it is made again instead. Under
-a checkpoint nothing is kept, so there it is saved as usual.
+a checkpoint nothing is kept, so there it is saved as usual, and noted as private.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ditfuse.models.parts.norms import kernel_pays
-from ditfuse.ops.low_rank import linear_gradients
+from ditfuse.ops.low_rank.backward import linear_gradients
+from ditfuse.patching.privacy import note_private
 from ditfuse.patching.recomputation import saves_through_hooks
 from ditfuse.runtime.step import current_step, may_need_gradients, resumed
 
@@ -33,11 +34,12 @@ def _versions(*values: object) -> list[int]:
 
 def remakable(y: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Notes that y is `make(*arguments)`, if that is worth the host's time. y needs a gradient."""
-    if (
-        kernel_pays(y)
-        and may_need_gradients()
-        and not saves_through_hooks()
-        and not any(isinstance(own, Tensor) and own.is_inference() for own in arguments)
+    if not may_need_gradients():
+        return y
+    if saves_through_hooks():
+        note_private(y)
+    elif kernel_pays(y) and not any(
+        isinstance(own, Tensor) and own.is_inference() for own in arguments
     ):
         _makings[y] = Making(make, arguments, _versions(y, *arguments))
     return y

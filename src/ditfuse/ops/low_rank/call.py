@@ -4,7 +4,6 @@ The library picks the order of a matrix product by its shape, so each shape is c
 """
 
 import functools
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,26 +13,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ditfuse.ops import checks
+from ditfuse.ops.low_rank.backward import linear_gradients, scaled_gradient
+from ditfuse.ops.low_rank.products import (
+    FEWEST_ROWS,
+    MOST_RANKS,
+    agrees_on_noise,
+    padded,
+    pointers,
+    stand_in_sizes,
+)
 from ditfuse.ops.row.call import GATED_RESIDUAL, RowCall, row_fields
 from ditfuse.runtime import choice, settings
 from ditfuse.runtime.call import Outs, Plan, Probe, Result, Shape
-from ditfuse.runtime.evidence import Noise, rounds, rounds_of_factors, same_bits
+from ditfuse.runtime.evidence import rounds
 from ditfuse.runtime.experiment import experiment
 from ditfuse.runtime.gradients import NEEDED, Derivative, Saved, needed
 from ditfuse.runtime.launch import (
-    VECTOR_BYTES,
     Integer,
     Launch,
-    Operand,
     Pointer,
     ceil_div,
     divisor,
-    power_of_two,
     vectored,
 )
 from ditfuse.runtime.operator import Operator
-from ditfuse.runtime.overlap import is_plain
-from ditfuse.runtime.trial import congruent
 
 
 class Tiling(NamedTuple):
@@ -46,15 +49,8 @@ class Tiling(NamedTuple):
 SINGLE_TILES = Tiling(64, 128, 8, in_strips=False)
 STRIPS = Tiling(64, 64, 4, in_strips=True)
 """For several adapters, whose products take too long for other programs' loads to hide them."""
-MOST_RANKS, MOST_RANKS_IN_STRIPS = 256, 128
-"""In one pass, when padded. Their factors must fit the shared memory of any GPU."""
+MOST_RANKS_IN_STRIPS = 128
 _FEWEST_STRIPS = _LONGEST_STRIP = 8
-ALIGNMENT = 256  # The library tells no larger one from that of a new tensor.
-FEWEST_ROWS = 16  # For fewer, the library often does without tensor cores.
-
-
-def padded(rank: int) -> int:
-    return max(power_of_two(rank), 16)
 
 
 class LowRankCall(NamedTuple):
@@ -147,34 +143,10 @@ class LowRankCall(NamedTuple):
         )
 
 
-def _product(dy: Tensor, operand: Tensor) -> Tensor:
-    """An autocast around the backward pass may give it another dtype, which autograd undoes."""
-    y = dy.mm(operand)
-    return y if y.dtype is dy.dtype else y.to(dy.dtype)
-
-
-def linear_gradients(
-    dy: Tensor, x: Tensor | None, weight: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    """The very products that autograd takes for `F.linear`. Each needs the other operand."""
-    rows = dy.reshape(-1, dy.shape[-1])
-    dx = None if weight is None else _product(rows, weight).view(*dy.shape[:-1], -1)
-    return dx, None if x is None else _product(rows.t(), x.flatten(0, -2))
-
-
-def low_rank_gradients(
-    dy: Tensor, down: Tensor | None, up: Tensor | None, scaling: float
-) -> tuple[Tensor | None, Tensor | None]:
-    """Those of down and of up."""
-    is_as_scaled = scaling == 1 and dy.is_contiguous() and is_plain(dy)
-    scaled = dy if is_as_scaled and not dy.data_ptr() % ALIGNMENT else dy * scaling
-    return linear_gradients(scaled, down, up)
-
-
 def _backward(scaling: float, saved: Saved, dy: Tensor | None) -> dict[str, Tensor | None]:
     if dy is None or not saved:
         return {"x": dy}
-    down, up = low_rank_gradients(dy, saved.get("down"), saved.get("up"), scaling)
+    down, up = linear_gradients(scaled_gradient(dy, scaling), saved.get("down"), saved.get("up"))
     return {"x": dy, "down": down, "up": up}
 
 
@@ -184,9 +156,7 @@ def _launch(call: LowRankCall, out: Tensor, tiling: Tiling) -> Launch:
     rows, columns = out.numel() // out.shape[-1], out.shape[-1]
     across, tiles = ceil_div(columns, tiling.columns), ceil_div(rows, tiling.rows)
     steps = min(ceil_div(tiles, _FEWEST_STRIPS), _LONGEST_STRIP) if tiling.in_strips else 1
-    operands: list[Operand | None] = [
-        (Pointer(t.dtype, t.data_ptr() % VECTOR_BYTES == 0), ()) for t in (*call[:3], out)
-    ]
+    operands = pointers(*call[:3], out)
     factors = (
         None
         if call.factors is None
@@ -209,10 +179,7 @@ def _launch(call: LowRankCall, out: Tensor, tiling: Tiling) -> Launch:
 
 
 def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]:
-    """It never grows: for many more rows, the library may take a kernel of another order."""
-    *outer, width = call.x.shape
-    columns = min(width, congruent(width, elements**0.5))
-    rows, ranks = min(max(elements // columns, FEWEST_ROWS), math.prod(outer)), sum(call.ranks)
+    (rows, columns), ranks = stand_in_sizes(call.x, elements), sum(call.ranks)
     ones = [1] * (call.x.dim() - 2)
     yield [
         (*ones, rows, columns),
@@ -226,15 +193,12 @@ def _resizings(call: LowRankCall, elements: int) -> Iterator[list[Shape | None]]
 def has_pytorch_product(
     device: torch.device, rows: int, columns: int, rank: int, dtype: torch.dtype, tiling: Tiling
 ) -> bool:
-    noise, turns = Noise(device), rounds_of_factors(rows * columns, (columns, rank))
-    for turn in range(turns):
-        down, up, _ = noise.factors((rows, rank), (columns, rank), dtype, turn)
-        y = down.new_full((rows, columns), -0.0)  # It leaves a product's zero its sign.
+    def both(down: Tensor, up: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         launch = _launch(LowRankCall(y, down, up, (rank,), (1.0,)), y, tiling)
         choice.bind(launch, device)([tensor.data_ptr() for tensor in (y, down, up, y)])
-        if not same_bits(y, F.linear(down, up)):
-            return False
-    return turns > 0
+        return y, F.linear(down, up)
+
+    return agrees_on_noise(both, device, rows, columns, rank, dtype)
 
 
 def _products_first(call: LowRankCall, outs: Outs) -> list[Tensor]:

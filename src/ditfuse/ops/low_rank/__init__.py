@@ -1,0 +1,1 @@
+"""The low-rank template: a LoRA's small products, and the sums that take them."""
