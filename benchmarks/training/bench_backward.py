@@ -1,19 +1,24 @@
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor
 
+from benchmarks.support import timing
 from benchmarks.support.op_case import noise
 from benchmarks.support.training_case import BackwardCase
 from ditfuse.ops.activation import geglu, gelu, swiglu
 from ditfuse.ops.head.qk_norm_rope import apply_rope
+from ditfuse.ops.low_rank.backward import LOW_RANK_BACKWARD, LowRankBackward
 from ditfuse.ops.norm import Norm
 from ditfuse.ops.rope import Rope
 from ditfuse.ops.row.modulate import gated_residual, modulate
 from ditfuse.ops.row.plain_norms import layer_norm, rms_norm
+from ditfuse.runtime.evidence import agree
+from ditfuse.runtime.reference import evaluate
 
 TOKENS, WIDTH = 4608, 3072
 
@@ -30,7 +35,35 @@ def _by_hand(x: Tensor, weight: Tensor) -> Tensor:
     return (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * weight
 
 
-_CASES = [
+@dataclasses.dataclass
+class TermsCase:
+    """Adds the terms of a rank-16 adapter and its base to their input's gradient."""
+
+    name: str
+    width: int
+    dtype: torch.dtype
+    has_earlier: bool
+
+    def _call(self) -> LowRankBackward:
+        earlier = noise(TOKENS, self.width, dtype=self.dtype) if self.has_earlier else None
+        terms = noise(TOKENS, self.width), noise(TOKENS, 16), noise(16, self.width)
+        return LowRankBackward(*terms, earlier, self.dtype)
+
+    def run(self) -> dict[str, Any]:
+        moved = TOKENS * self.width * (2 + self.dtype.itemsize * (1 + self.has_earlier))
+        calls = [self._call() for _ in range(timing.rotations(moved))]
+        ways = {"ditfuse": lambda call: LOW_RANK_BACKWARD(call, (None,)), "eager": evaluate}
+        contenders = {
+            name: {
+                "same_bits": agree(way(calls[0]), evaluate(calls[0])),
+                "device_us": timing.device_time([functools.partial(way, own) for own in calls]),
+            }
+            for name, way in ways.items()
+        }
+        return {"kind": "backward", "copy_us": timing.copy_time(moved), "contenders": contenders}
+
+
+_CASES: list[Any] = [
     BackwardCase(
         "LayerNorm, 4608 × 3072",
         _rows,
@@ -105,5 +138,7 @@ _CASES = [
         functools.partial(F.gelu, approximate="tanh"),
         passes=3,
     ),
+    TermsCase("A LoRA's input, 4608 × 12288", 12288, torch.bfloat16, has_earlier=False),
+    TermsCase("A LoRA's fp32 input with later uses, 4608 × 3072", WIDTH, torch.float32, True),
 ]
 CASES = [dataclasses.replace(case, name=f"{case.name}, backward") for case in _CASES]

@@ -60,7 +60,7 @@ def test_a_patched_model_keeps_its_ops(device, calls):
     model = sample.model(torch.bfloat16, device)
     inputs, twin = sample.inputs(model, torch.bfloat16, device), ditfuse.patch(copy.deepcopy(model))
     assert ops_run(assert_compiled_alike(compiled(twin), model, **inputs)) >= 15
-    assert calls["qk_norm_rope"] + calls["qkv_norm_rope"] == 3
+    assert (calls["qk_norm_rope"], calls["joint_norm_rope"]) == (1, 1)
 
 
 def test_graph_breaks(make, calls):

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers.hooks import apply_group_offloading
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ditfuse.models.linear import lora_node
 from ditfuse.patching.patcher import patch, unpatch
+from ditfuse.patching.privacy import note_private
 from ditfuse.patching.reporting import report
 from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
@@ -36,6 +38,7 @@ from tests.models.training import (
     with_lora,
 )
 from tests.support.bits import assert_same_bits
+from tests.support.tensors import maker
 
 pytestmark = pytest.mark.without_a_gpu
 
@@ -209,6 +212,60 @@ def test_kinds_of_lora(device, options, autocast):
         assert_same_step(rig, autocast)
     is_usual = options and options.keys().isdisjoint({"lora_dropout", "use_dora"})
     assert in_one_node.called == bool(is_usual and (autocast or "dtype" in options))
+
+
+@pytest.mark.parametrize("autocast", [None, BF16], ids=["plain", "autocast"])
+@pytest.mark.parametrize("targets", ["to_q to_k to_v", "to_q to_v", "to_k proj_mlp", "linear"])
+def test_loras_beside_other_users_of_their_input(device, targets, autocast, backward_launches):
+    def load(model):
+        with_lora(model, target_modules=targets.split(), dtype=torch.float32 if autocast else BF16)
+        model.enable_gradient_checkpointing()
+
+    rig = Rig(SAMPLES["flux"].small(), device)
+    rig.enable(load, "after")
+    with on_kernels(), mock.patch.object(lora_node, "_apply", wraps=lora_node._apply) as nodes:
+        assert_same_step(rig, autocast)
+    assert max(len(call.args[0][0]) for call in nodes.call_args_list) == (
+        3 if targets == "to_q to_k to_v" else 1
+    )
+    assert bool(backward_launches["low_rank_backward"]) == (targets != "linear")
+
+
+@pytest.mark.parametrize("place", ["norm1", "attn"])
+def test_a_loras_input_that_a_hook_has_kept_gets_its_whole_gradient(device, place):
+    rig, found = Rig(SAMPLES["flux"].small(), device), []
+    rig.enable(with_lora, "after")
+    for model in (rig.stock, rig.twin):
+        kept, inputs = [], copy.deepcopy(rig.inputs)
+        inputs["hidden_states"].requires_grad_()
+        model.enable_gradient_checkpointing()
+        model.transformer_blocks[0].get_submodule(place).register_forward_hook(
+            lambda _, args, named, y, kept=kept: kept.append(named.get("hidden_states", y[0])),
+            with_kwargs=True,
+        )
+        (y,) = forward(model, inputs, BF16)
+        found.append(torch.autograd.grad(y.sum(), kept[0]))
+    assert_same_bits(*found)
+
+
+def test_a_transposed_term_from_a_later_use_keeps_its_layout(device):
+    make = maker(device, BF16)
+    weights = [torch.nn.Parameter(make(*shape)) for shape in ((64, 64), (4, 64), (64, 4))]
+    layer = lora_node.Adapted(weights[0].requires_grad_(False), None, 1.0, *weights[1:])
+    leaf, seeds = make(32, 64).requires_grad_(), [make(32, 64), make(64, 32).t()]
+
+    def gradient(project):
+        note_private(x := leaf * 2)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            return torch.autograd.grad([project(x), x * 3], leaf, seeds)[0]
+
+    def stock(x):
+        return F.linear(x, layer.weight) + F.linear(F.linear(x, layer.down), layer.up)
+
+    due = gradient(stock)
+    got = gradient(lambda x: lora_node.in_one_node([layer], x)[0])
+    assert_same_bits(got, due)
+    assert got.stride() == due.stride() == (1, 32)
 
 
 def _as_nf4(model):

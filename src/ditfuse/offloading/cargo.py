@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -79,7 +79,7 @@ class Cargo:
 
     def survey(self, model: nn.Module, anew: bool = False) -> bool:
         """Follows whatever has been done to the model. Says whether anything has."""
-        self._settle(self._early)
+        self.settle(self._early)
         below = (
             child
             for own in weights.modules_of(model, self.blocks)
@@ -129,12 +129,9 @@ class Cargo:
         for parcel in self.parcels:
             parcel.point_to_image()
 
-    def settle(self) -> None:
-        """Leaves each weight where any code may read and write it, and no upload under way."""
-        self._settle([])
-
-    def _settle(self, early: list[Parcel]) -> None:
-        self._early = early
+    def settle(self, early: Sequence[Parcel] = ()) -> None:
+        """Leaves each weight where any code may use it. Only the `early` uploads stay under way."""
+        self._early = [*early]
         for parcel in self._lodgers:
             if parcel not in early:
                 parcel.recall()
@@ -166,7 +163,7 @@ class Cargo:
                 self._send_early()
         finally:
             self.is_running = False
-            self._settle(self._early)
+            self.settle(self._early)
             self.blocks = {block: self.blocks[block] for block in (*self._called, *self.blocks)}
 
     def _send_early(self) -> None:

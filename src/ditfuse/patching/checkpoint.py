@@ -36,8 +36,8 @@ class _Frame:
     """One call of a block. Only the autograd nodes that it has made keep this alive."""
 
     def __init__(self, block: nn.Module, args: tuple[Any, ...]) -> None:
-        device = args[0].device
-        self._block, self._args, self._step = block, args, current_step().later
+        device, step = args[0].device, current_step()
+        self._block, self._args, self._step = block, args, step.later._replace(memo=step.memo)
         self._versions = self._present_versions()
         self._random = {own: own.get_state() for own in generators(device)}
         self._autocast = functools.partial(

@@ -76,6 +76,12 @@ def earlier_step(module: nn.Module, step: Step) -> Step | None:
     return None
 
 
+def is_recomputation() -> bool:
+    """Then `as_before` needs no look at the present hooks."""
+    step = current_step()
+    return step.has_ended and step.hooked is not None
+
+
 def as_before(subject: object, is_hooked: bool) -> bool:
     """With gradients enabled: whether a hook is in the way, or for a recomputation if one was."""
     step = None if is_dynamo_compiling() else current_step()

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 
 from ditfuse.patching.forwards import Method, is_class_forward, is_ours, stock_of
 from ditfuse.patching.privacy import forget_private
-from ditfuse.patching.recomputation import as_before
+from ditfuse.patching.recomputation import as_before, is_recomputation
 from ditfuse.patching.skipping import (
     FAMILIAR_CODE,
     GLOBAL_HOOKS,
@@ -70,6 +70,9 @@ class _Places:
         for name in names:
             self.holders.append(holder)
             self.names.append(name)
+
+    def has_hooks(self) -> bool:
+        return any(GLOBAL_HOOKS) or any(map(dict.get, self.holders, self.names))
 
 
 class _Survey:
@@ -215,10 +218,11 @@ def direct(block: nn.Module) -> Any:
         if not record or record.block() is not block:
             record = block.__dict__[RECORD] = Record(block)
         survey = record.renew(block)
-    places = survey.with_gradients if torch.is_grad_enabled() else survey.detours
-    is_hooked = any(GLOBAL_HOOKS) or any(map(dict.get, places.holders, places.names))
-    if places is survey.with_gradients:
+    if not torch.is_grad_enabled():
+        is_hooked = survey.detours.has_hooks()
+    else:
         forget_private()
+        is_hooked = not is_recomputation() and survey.with_gradients.has_hooks()
         is_hooked = as_before(record, is_hooked or survey.direct is None)
     return block if is_hooked or survey.direct is None else survey.direct
 

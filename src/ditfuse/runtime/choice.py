@@ -70,8 +70,12 @@ def _bind_in_turn(launches: Launches, device: torch.device) -> Callable[[Sequenc
     allocate = allocator(Result((size,), torch.uint8), device)
 
     def launcher(addresses: Sequence[int]) -> None:
-        scratch = allocate()
-        addresses = [*addresses, *map(scratch.data_ptr().__add__, offsets)]
+        addresses = [*addresses]
+        if size:
+            scratch = allocate()
+            addresses += map(scratch.data_ptr().__add__, offsets)
+        for place, skipped in launches.further:
+            addresses.append(addresses[place] + skipped)
         for run, pick in steps:
             run(pick(addresses))
 

@@ -48,13 +48,15 @@ class Launch(NamedTuple):
 class Launches(NamedTuple):
     """Several kernels in turn, which pass values through fp32 scratch buffers.
 
-    Each comes with the places of its operands among the present tensors, the results and the
-    scratch buffers.
+    Each comes with the places of its operands among the present tensors, the results, the
+    scratch buffers and the `further` addresses.
     """
 
     steps: Sequence[tuple[Launch, Sequence[int]]]
     scratch: Sequence[int]
     """The elements of each buffer."""
+    further: Sequence[tuple[int, int]] = ()
+    """Each is the place of a tensor, and a number of bytes into it."""
 
 
 class Tile(NamedTuple):

@@ -52,6 +52,15 @@ class TrainingContract:
 
     @pytest.mark.essential
     @pytest.mark.long
+    def test_a_checkpointed_lora_step_sums_gradients_in_a_kernel(self, rig, backward_launches):
+        rig.enable(with_lora, "after")
+        rig.enable(checkpointed, "after")
+        with training():
+            assert_same_step(rig, BF16)
+        assert backward_launches["low_rank_backward"] or not rig.twin.is_gradient_checkpointing
+
+    @pytest.mark.essential
+    @pytest.mark.long
     @pytest.mark.parametrize(
         ("weights", "autocast", "trained", "batch"),
         [(BF16, None, True, 1), (FP32, BF16, True, 3), (FP16, None, False, 2)],

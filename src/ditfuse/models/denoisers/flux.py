@@ -45,8 +45,7 @@ def double_block(
 def two_streams(
     block: Any, image: Tensor, text: Tensor, emb: Tensor, text_emb: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    y, *parameters = block.norm1(image, emb=emb)
-    t_y, *t_parameters = block.norm1_context(text, emb=text_emb)
+    y, parameters, t_y, t_parameters = shared.both_ada_norms(block, image, text, emb, text_emb)
     y, t_y, *from_ip_adapter = block.attn(hidden_states=y, encoder_hidden_states=t_y, **options)
     image = feed_forward(image, y, block.norm2, block.ff, parameters)
     if from_ip_adapter:

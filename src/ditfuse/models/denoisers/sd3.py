@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from diffusers.models import attention as stock
 from diffusers.models import attention_processor
@@ -42,11 +43,11 @@ def block(
 ) -> tuple[Tensor | None, Tensor]:
     image, text = hidden_states, encoder_hidden_states
     options = joint_attention_kwargs or {}
-    y, *parameters = block.norm1(image, emb=temb)
     if block.context_pre_only:
+        y, *parameters = block.norm1(image, emb=temb)
         t_y = block.norm1_context(text, temb)
     else:
-        t_y, *t_parameters = block.norm1_context(text, emb=temb)
+        y, parameters, t_y, t_parameters = shared.both_ada_norms(block, image, text, temb, temb)
 
     y, t_y = block.attn(hidden_states=y, encoder_hidden_states=t_y, **options)
     if block.use_dual_attention:
@@ -99,10 +100,11 @@ def attention(
         added = split(project_added(attn, text), attn.norm_added_q, attn.norm_added_k)
         heads = joint(own, added)
         del added
-    q, k, v = (x.transpose(1, 2) for x in heads)
+    q, k, v = map(torch.transpose, heads, (1,) * 3, (2,) * 3)
     del own, heads
     y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.0, is_causal=False)
-    y = y.transpose(1, 2).flatten(2).to(q.dtype)
+    y = y.transpose(1, 2).flatten(2)
+    y = y if y.dtype is q.dtype else y.to(q.dtype)
     if text is None:
         return project_out(attn, y)
     y, text_y = apart(y, image.shape[1])

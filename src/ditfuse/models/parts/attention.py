@@ -10,7 +10,8 @@ from ditfuse.models.parts.attention_gradient import keep_to_the_plan
 from ditfuse.models.parts.blocks import scaled
 from ditfuse.models.parts.norms import called, fusable
 from ditfuse.models.parts.projections import linears
-from ditfuse.ops.head.call import APPLY_ROPE, QK_NORM_ROPE, QKV_NORM_ROPE, head_fields
+from ditfuse.ops.head.call import APPLY_ROPE, QK_NORM_ROPE, head_fields
+from ditfuse.ops.head.joint import JOINT_NORM_ROPE, concatenated, joint_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope
 from ditfuse.ops.norm import Norm, normalised_dtype
 from ditfuse.ops.rope import Rope
@@ -142,34 +143,20 @@ def _split_rope(cos: Tensor, sin: Tensor, first: int) -> tuple[Rope, Rope]:
     return Rope(cos[:first], sin[:first]), Rope(cos[first:], sin[first:])
 
 
-def _concatenated(first: Stream, second: Stream) -> list[Tensor]:
-    """Attention lays its gradients out as its inputs are, so these have stock's order of axes."""
-    pairs = zip(queries_and_keys(first), queries_and_keys(second))
-    if first.head_major:
-        return [torch.cat([x.transpose(1, 2) for x in pair], 2).transpose(1, 2) for pair in pairs]
-    return [torch.cat(pair, 1) for pair in pairs]
-
-
 def joint(first: Stream, second: Stream, tables: Tables = None) -> Heads:
     """Two streams' tokens in turn, each written straight to its place. `tables` turn them all."""
     dtype = first.result_dtype()
     if not (dtype and dtype == second.result_dtype() and _alike(first, second)):
-        q, k, v = _concatenated(first, second)
+        q, k, v = concatenated(queries_and_keys(first), queries_and_keys(second), first.head_major)
         rope = None if tables is None else Rope(tables[0], tables[1])
         return rotated(q, None, rope), rotated(k, None, rope), v
 
-    (batch, tokens, heads, size), more = first.q.shape, second.q.shape[1]
-    shape, lengths = (batch, tokens + more, heads, size), (tokens, more)
-    ropes = (first.rope, second.rope) if tables is None else reused(_split_rope, tables, tokens)
-    if may_need_gradients():
-        first, second = first._replace(rope=ropes[0]), second._replace(rope=ropes[1])
-        q, k, v = _concatenated(first, second)
-        return q, k, v
-    q, v = first.q.new_empty(shape, dtype=dtype), first.v.new_empty(shape)
-    k = q.new_empty(shape)
-    outs = zip(*[buffer.split_with_sizes(lengths, 1) for buffer in (q, k, v)])
-    for part, rope, out in zip((first, second), ropes, outs):
-        QKV_NORM_ROPE(head_fields(*part[:5], rope, dtype), out)
+    ropes = first.rope, second.rope
+    if tables is not None:
+        ropes = reused(_split_rope, tables, first.q.shape[1])
+    options = dtype, first.head_major and may_need_gradients()
+    own = head_fields(*first[:5], ropes[0], *options), head_fields(*second[:5], ropes[1], *options)
+    q, k, v = JOINT_NORM_ROPE(joint_fields(*own), (None, None, None))
     return q, k, v
 
 

@@ -49,9 +49,13 @@ def hiding_score(device: torch.device, shape: torch.Size, dtype: torch.dtype) ->
     return next((s for s in _SCORES if same_bits(attend(_numbers(present, s, dtype)), due)), 0.0)
 
 
+def backend_of(processor: Any) -> AttentionBackendName:
+    return processor._attention_backend or _AttentionBackendRegistry._active_backend
+
+
 def _is_pytorchs(processor: Any) -> bool:
-    backend = processor._attention_backend or _AttentionBackendRegistry._active_backend
-    is_native = backend == AttentionBackendName.NATIVE and processor._parallel_config is None
+    is_native = backend_of(processor) == AttentionBackendName.NATIVE
+    is_native = is_native and processor._parallel_config is None
     return is_native and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
 
 

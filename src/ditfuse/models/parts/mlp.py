@@ -43,7 +43,7 @@ def projected_gelu(module: nn.Module, x: Tensor, approximate: str) -> Tensor:
     x = module(x)
     if x.requires_grad:  # A kernel could not work in place, and would be no faster.
         return made(functools.partial(F.gelu, approximate=approximate), x)
-    if not (kernel_pays(x) and is_usual(x)):
+    if not (kernel_pays(x, dearer=4) and is_usual(x)):  # It is quicker, but saves no pass.
         return F.gelu(x, approximate=approximate)
     # In place halves the largest tensor of a block, if no hook can have kept the linear's output.
     ours = may_skip(module, nn.Linear) and not is_dynamo_compiling()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ditfuse.ops import orders
@@ -52,7 +53,7 @@ def _mixed_rms_is_by_mean(device: torch.device) -> bool:
 
 def _as_pytorch_takes_it(norm: Norm, x: Tensor, dtype: torch.dtype) -> Norm | None:
     """For torch's own norm of x as that dtype. Autocast or a weight's dtype may change its way."""
-    if autocast.widens(f"{norm.kind}_norm", x.device):
+    if _is_any_autocast_enabled() and autocast.widens(f"{norm.kind}_norm", x.device):
         norm.rounding = "fp32"
     elif norm.weight is not None and norm.weight.dtype != dtype:
         if norm.kind == "layer" or not _mixed_rms_is_by_mean(x.device):

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from diffusers.models import activations, attention, normalization
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ditfuse.models.parts.blocks import modulated, per_sample
 from ditfuse.models.parts.mlp import geglu_of_halves, is_usual, projected_gelu, swiglu_of_halves
@@ -14,6 +15,7 @@ from ditfuse.models.parts.norms import kernel_pays, norm_alone
 from ditfuse.models.parts.remaking import made
 from ditfuse.patching.arguments import Floats, PerSample, Tokens
 from ditfuse.patching.recipe import Declined, Recipe
+from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import may_skip
 
 NORMS = (
@@ -33,8 +35,35 @@ def ada_norm_zero(
 ) -> tuple[Tensor, ...]:
     if module.emb is not None:
         emb = module.emb(timestep, class_labels, hidden_dtype=hidden_dtype)
-    shift, scale, *rest = module.linear(module.silu(emb)).chunk(6, 1)
-    return modulated(module.norm, x, *per_sample(scale, shift)), *rest
+    return _modulated_by(module.norm, x, module.linear(module.silu(emb)))
+
+
+def _modulated_by(norm: nn.Module, x: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
+    shift, scale, *rest = parameters.chunk(6, 1)
+    return modulated(norm, x, *per_sample(scale, shift)), *rest
+
+
+def both_ada_norms(
+    block: Any, image: Tensor, text: Tensor, emb: Tensor, text_emb: Tensor
+) -> tuple[Tensor, list[Tensor], Tensor, list[Tensor]]:
+    """Each stream's modulation, and its other parameters. Two usual norms share their SiLU."""
+    own, other = block.norm1, block.norm1_context
+    if (
+        not is_dynamo_compiling()
+        and is_direct(block)
+        and emb is text_emb
+        and type(own).__call__ is type(other).__call__ is ada_norm_zero.directly
+        and own.emb is other.emb is None
+        and may_skip(own.silu, nn.SiLU) & may_skip(other.silu, nn.SiLU)
+        and not (own.silu.inplace or other.silu.inplace or emb.requires_grad)
+    ):
+        first, second = own.linear(emb := F.silu(emb)), other.linear(emb)
+        y, *parameters = _modulated_by(own.norm, image, first)
+        t_y, *t_parameters = _modulated_by(other.norm, text, second)
+    else:
+        y, *parameters = own(image, emb=emb)
+        t_y, *t_parameters = other(text, emb=text_emb)
+    return y, parameters, t_y, t_parameters
 
 
 @Recipe(normalization, "AdaLayerNormZeroSingle", reviewed="ebf2598c")

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models import activations, attention
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ditfuse.models.parts.masks import backend_of
 from ditfuse.models.parts.rows import BY_TOKEN
 from ditfuse.patching import autocast
 from ditfuse.patching.record import direct, is_direct
@@ -66,8 +66,7 @@ def _make_of(decoder: Any) -> Hashable | None:
         return None
     attentions = (own for own in modules if "processor" in vars(own))
     return (
-        _AttentionBackendRegistry._active_backend,
-        *((own.heads, own.processor._attention_backend) for own in attentions),
+        *((own.heads, backend_of(own.processor)) for own in attentions),
         *((w.dtype, w.shape, w.stride(), w.data_ptr() % VECTOR_BYTES) for w in weights),
     )
 
