@@ -1,6 +1,7 @@
 """The low-rank template: for each adapter, a small matrix product, a scale and a sum.
 
-`down` is `[rows, ranks]` and `up` is `[columns, ranks]`, with the adapters side by side.
+`down` is `[rows, ranks]` and `up` is `[columns, ranks]`, with the adapters side by side. The
+backward kernel adds one adapter's term and its base's to the gradient of their input.
 """
 
 import triton

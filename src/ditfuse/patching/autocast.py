@@ -71,11 +71,16 @@ def widens(function: str, device: torch.device) -> bool:
     return _is_any_autocast_enabled() and _widens_on(device.type, function)
 
 
-def kept_cast(weight: Tensor) -> Tensor:
-    """The copy that autocast keeps for all uses, whose gradients add up in it."""
-    return _einsum("...", (weight,))
-
-
 def cast_weight(weight: Tensor) -> Tensor:
-    """The weight as a linear or a convolution would get it."""
-    return weight if product_dtype(weight) in (None, weight.dtype) else kept_cast(weight)
+    """The weight as a linear or a convolution would get it.
+
+    Autocast keeps that copy for later uses, whose gradients add up in it. `einsum` hands it out.
+    """
+    dtype = product_dtype(weight)
+    return weight if dtype in (None, weight.dtype) else _einsum("...", (weight,))
+
+
+def kept_cast(weight: Tensor) -> Tensor:
+    """For a weight that autocast does cast, and that needs a gradient: that copy, and no view."""
+    view = _einsum("...", (weight,))
+    return view if view._base is None else view._base

@@ -1,8 +1,9 @@
-"""Frozen linears with an adapter each as a single autograd node, in place of fifteen for each.
+"""One autograd node for frozen linears that share an input x and have an adapter each.
 
-Its products are the very ones that autograd takes, and x gets its terms in stock's order. A private
-x is taken over as an in-place op would do it. The terms of its later uses then arrive at the node,
-where a kernel goes on with their sum.
+Stock makes about fifteen nodes for each. The products here are the very ones that autograd takes,
+and x gets its terms in stock's order. A private x is taken over, as by an in-place op: the terms of
+its later uses then arrive at the node, where a kernel goes on with their sum. Any other x gets one
+node for each layer, and autograd adds its two terms.
 """
 
 from collections.abc import Sequence
@@ -68,7 +69,7 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any, work: Any, source: Tensor, _: Tensor, x: Tensor, *factors: Tensor
     ) -> tuple[Tensor, ...]:
-        """`source` comes twice, for two terms. x is its cast, and gets only later orders'."""
+        """`source` comes twice, to get two terms. Its cast, x, gets only second derivatives."""
         (layers, takes_over, step), dtype = work, x.dtype
         weights, biases, scalings = [*zip(*layers)][:3]
         factors = (*[own if own.dtype is dtype else own.to(dtype) for own in factors],)

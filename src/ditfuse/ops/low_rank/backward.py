@@ -23,7 +23,7 @@ from ditfuse.runtime.launch import Integer, Launch, ceil_div, divisor, vectored
 from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.overlap import is_plain
 
-TILE_ROWS, TILE_COLUMNS, WARPS = 64, 128, 8
+TILE_ROWS, TILE_COLUMNS, WARPS = 32, 128, 4
 
 
 def product(dy: Tensor, operand: Tensor) -> Tensor:
