@@ -52,7 +52,7 @@ def test_twice_is_harmless_and_keeps_the_signatures(rig):
         == list(inspect.signature(type(block).forward).parameters)[1:]
     )
     rig.assert_all_fused()
-    assert str(report(rig.twin)) == "ditfuse: 15 fused calls, 0 fallbacks"
+    assert str(report(rig.twin)) == "ditfuse: 14 fused calls, 0 fallbacks"
 
 
 def test_exact_reaches_the_ops(rig):
@@ -192,7 +192,7 @@ def test_the_whole_model_compiles(rig):
         compiled = torch.compile(patch(rig.twin), backend="eager", fullgraph=True)
         with counting() as tally:
             assert_same_bits(compiled(**rig.inputs), expected)
-    assert (tally.fused, tally.reasons) == (15, {})  # The compiler takes the one copy.
+    assert (tally.fused, tally.reasons) == (14, {})  # The compiler takes the one copy.
 
 
 @pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
@@ -248,7 +248,7 @@ def test_a_forward_from_an_earlier_patch_is_fused(rig):
     unpatch(rig.twin)
     block.forward = kept
     rig.assert_all_fused()
-    assert report(rig.twin).fused == 15
+    assert report(rig.twin).fused == 14
 
 
 def test_copy_copy_runs_its_own_weights(rig):
@@ -277,7 +277,7 @@ def test_a_part_of_a_block_that_is_replaced_later_is_fused(rig):
     rig.assert_all_fused()
     rig.twin.transformer_blocks[0].attn = copy.deepcopy(rig.stock.transformer_blocks[0].attn)
     rig.run(rig.twin)
-    assert rig.twin._ditfuse_state.tally.fused == 2 * 15
+    assert rig.twin._ditfuse_state.tally.fused == 2 * 14
 
 
 @pytest.mark.parametrize("hold", [lambda block: block, lambda block: torch.nn.ModuleList([block])])

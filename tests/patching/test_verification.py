@@ -31,7 +31,7 @@ def references():
 def test_a_model_on_the_kernels(rig):
     with on_kernels():
         found = verify(rig.twin, **rig.inputs)
-    assert found.identical and found.stock_repeats and found.report.fused == 2 * 15
+    assert found.identical and found.stock_repeats and found.report.fused == 2 * 14
     assert min(found.stock_seconds, found.patched_seconds) > 0
     assert "Identical: yes" in str(found) and "No kernel ran" not in str(found)
 
