@@ -17,14 +17,13 @@ data_ptr = torch.Tensor.data_ptr
 def _noting(tensor):
     if (address := data_ptr(tensor)) and type(tensor) in (torch.Tensor, torch.nn.Parameter):
         storage = tensor.untyped_storage()
+        storages.pop(address, None)
         storages[address] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     return address
 
 
 def _extent(address):
-    """Scratch buffers lie at offsets in one allocation, which is among the latest."""
-    if address in storages:
-        return storages[address]
+    """An address may lie inside an allocation, and where a freed one lay. So the latest counts."""
     return next(own for own in reversed(storages.values()) if own[0] <= address < own[1])
 
 
