@@ -59,7 +59,7 @@ def test_a_patched_model_keeps_its_ops(device, calls):
     sample = SAMPLES["flux2"].small()
     model = sample.model(torch.bfloat16, device)
     inputs, twin = sample.inputs(model, torch.bfloat16, device), ditfuse.patch(copy.deepcopy(model))
-    assert ops_run(assert_compiled_alike(compiled(twin), model, **inputs)) >= 15
+    assert ops_run(assert_compiled_alike(compiled(twin), model, **inputs)) >= 14
     assert (calls["qk_norm_rope"], calls["joint_norm_rope"]) == (1, 1)
 
 

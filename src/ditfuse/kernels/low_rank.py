@@ -76,22 +76,24 @@ def low_rank_backward_kernel(
     columns: tl.tensor,
     ranks: tl.tensor,
     tiles_across: tl.tuple,
+    steps: tl.tensor,
     RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Here `down` is the down-projection's weight, `[ranks, columns]`, padded to RANK."""
-    tile_row, tile_column = divide_index(tl.program_id(0), tiles_across)
-    row = (tile_row * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    strip, tile_column = divide_index(tl.program_id(0), tiles_across)
     column, rank = (tile_column * COLUMNS + tl.arange(0, COLUMNS))[None, :], tl.arange(0, RANK)
-    offsets, present = row * columns + column, (row < rows) & (column < columns)
-    last = tl.load(dbase[0] + offsets, mask=present)
-    if earlier is not None:
-        before = tl.load(earlier[0] + offsets, mask=present)
     across, along = rank[None, :], rank[:, None].to(tl.int64)
-    left = tl.load(dlow[0] + row * ranks + across, (row < rows) & (across < ranks), 0.0)
     right = tl.load(down[0] + along * columns + column, (along < ranks) & (column < columns), 0.0)
-    total = rounded(tl.dot(left, right), last.dtype).to(dx[0].dtype.element_ty)
-    if earlier is not None:
-        total = add(before, total)
-    tl.store(dx[0] + offsets, add(total, last), mask=present)
+    for step in tl.range(0, steps, num_stages=3):
+        row = ((strip * steps + step) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        offsets, present = row * columns + column, (row < rows) & (column < columns)
+        last = tl.load(dbase[0] + offsets, mask=present)
+        if earlier is not None:
+            before = tl.load(earlier[0] + offsets, mask=present)
+        left = tl.load(dlow[0] + row * ranks + across, (row < rows) & (across < ranks), 0.0)
+        total = rounded(tl.dot(left, right), last.dtype).to(dx[0].dtype.element_ty)
+        if earlier is not None:
+            total = add(before, total)
+        tl.store(dx[0] + offsets, add(total, last), mask=present)

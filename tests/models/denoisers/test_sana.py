@@ -9,6 +9,7 @@ from tests.models.denoisers.contract import FamilyContract
 class TestSana(FamilyContract):
     family, sample = sana.FAMILY, SAMPLES["sana"]
     cacheable = False
+    feeds_linears_from_glue = False  # It casts that result first, and its MLP is convolutions.
     compiler = "aot_eager"  # Its linear attention and its convolutions' biases are PyTorch's.
     variants = ({}, {"qk_norm": "rms_norm_across_heads"})
     test_one_timestep_for_two_samples_stays_fused = None  # Stock needs one for each.

@@ -34,6 +34,8 @@ class TrainingContract:
     """The classes and ops that PyTorch computes there."""
     autocasts_other_weights = True
     """Whether stock runs under an autocast to another dtype than its weights have."""
+    feeds_linears_from_glue = True
+    """Whether some linear gets a modulation's or an activation's very result, under autocast."""
 
     def skip_unless_stock_can(self, weights, autocast):
         if autocast not in (None, weights) and not self.autocasts_other_weights:
@@ -57,7 +59,8 @@ class TrainingContract:
         rig.enable(checkpointed, "after")
         with training():
             assert_same_step(rig, BF16)
-        assert backward_launches["low_rank_backward"] or not rig.twin.is_gradient_checkpointing
+        is_due = self.feeds_linears_from_glue and rig.twin.is_gradient_checkpointing
+        assert bool(backward_launches["low_rank_backward"]) == is_due
 
     @pytest.mark.essential
     @pytest.mark.long

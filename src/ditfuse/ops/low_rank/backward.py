@@ -23,7 +23,9 @@ from ditfuse.runtime.launch import Integer, Launch, ceil_div, divisor, vectored
 from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.overlap import is_plain
 
-TILE_ROWS, TILE_COLUMNS, WARPS = 32, 128, 4
+TILE_ROWS, TILE_COLUMNS, WARPS = 32, 64, 2
+STEPS = 2
+"""A program takes so many tiles below one another, which share their part of `down`."""
 
 
 def product(dy: Tensor, operand: Tensor) -> Tensor:
@@ -100,8 +102,8 @@ def _launch(call: LowRankBackward, out: Tensor) -> Launch:
     (rows, columns), rank = out.shape, call.down.shape[0]
     across = ceil_div(columns, TILE_COLUMNS)
     sizes = Integer(rows, 32), vectored(columns, 8, 32), vectored(rank, 8, 32), divisor(across, 32)
-    arguments = *sizes, padded(rank), TILE_ROWS, TILE_COLUMNS
-    programs = ceil_div(rows, TILE_ROWS) * across
+    arguments = *sizes, Integer(STEPS, 32), padded(rank), TILE_ROWS, TILE_COLUMNS
+    programs = ceil_div(rows, STEPS * TILE_ROWS) * across
     return Launch(low_rank_backward_kernel, programs, WARPS, pointers(*call[:4], out), arguments)
 
 
