@@ -27,6 +27,7 @@ from ditfuse.runtime.choice import backend
 from ditfuse.runtime.step import counting
 from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.linears import as_gguf, block_linears
+from ditfuse.samples.training import trained
 from tests.models.ranks import run_on_two_ranks
 from tests.models.rig import Rig, tensors_of
 from tests.models.training import (
@@ -229,6 +230,23 @@ def test_loras_beside_other_users_of_their_input(device, targets, autocast, back
         3 if targets == "to_q to_k to_v" else 1
     )
     assert bool(backward_launches["low_rank_backward"]) == (targets != "linear")
+
+
+def test_two_backward_passes_through_activations_that_hooks_keep(device, backward_launches):
+    """A trained linear has saved the input that the LoRAs then take over."""
+    rig, found = Rig(SAMPLES["flux"].small(), device), []
+    rig.enable(lambda model: with_lora(model, target_modules=["to_k", "to_v"]), "after")
+    for model in (rig.stock, rig.twin):
+        for block in blocks(model):
+            block.attn.to_q.requires_grad_()
+        inputs = copy.deepcopy(rig.inputs)
+        leaves = [inputs["hidden_states"].requires_grad_(), *trained(model)]
+        with on_kernels(), torch.autograd.graph.save_on_cpu():
+            (y,) = forward(model, inputs, BF16)
+        first = torch.autograd.grad(y.sum(), leaves, retain_graph=True)
+        found.append([*first, *torch.autograd.grad(y.square().sum(), leaves)])
+    assert_same_bits(*found)
+    assert backward_launches["low_rank_backward"]
 
 
 @pytest.mark.parametrize("place", ["norm1", "attn"])
