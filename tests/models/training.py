@@ -27,9 +27,9 @@ class BackwardLayouts(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        frozen = {name: p for name, p in model.named_parameters() if "lora" not in name}
-        self.names = {id(p): name for name, p in frozen.items()}
-        self.by_address = {p.data_ptr(): name for name, p in frozen.items()}
+        bases = {name: p for name, p in model.named_parameters() if "lora" not in name}
+        self.names = {id(p): name for name, p in bases.items()}
+        self.by_address = {p.data_ptr(): name for name, p in bases.items()}
         self.seen = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

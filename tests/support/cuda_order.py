@@ -204,20 +204,23 @@ def _mapped(function, x):
     return torch.neg(x.detach()).copy_(like(function(numpy(x)), x))
 
 
+def _is_of_low_rank(x):
+    """Such a product is as exact as the interpreter's. A GPU compares the real ones."""
+    return x.element_size() == 2 and x.shape[-1] <= 32
+
+
 def _linear(x, weight, bias=None):
-    """A product of low rank is as exact as the interpreter's. A GPU compares the real ones."""
     plain = bias is None and type(weight) in (torch.Tensor, torch.nn.Parameter)
-    if not (plain and x.dtype == weight.dtype and x.element_size() == 2 and x.shape[-1] <= 32):
+    if not (plain and x.dtype == weight.dtype and _is_of_low_rank(x)):
         return NotImplemented
     return F.linear(x.double(), weight.double()).float().to(x.dtype)
 
 
 def _product(a, b):
-    """As `_linear`, for a backward pass."""
-    dtype, is_low = a.dtype, a.element_size() == 2 and a.shape[-1] <= 32
-    a, b = (a.double(), b.double()) if is_low else (a, b)
-    y = torch.mm(a, b, out=a.new_empty(0))
-    return y.float().to(dtype) if is_low else y
+    """It stands for `mm` in a backward pass. With `out`, that is another operator."""
+    if _is_of_low_rank(a):
+        return _product(a.double(), b.double()).float().to(a.dtype)
+    return torch.mm(a, b, out=a.new_empty(0))
 
 
 def _power(x, exponent):
