@@ -7,6 +7,8 @@ from ditfuse.ops.block_formats import FORMATS
 from ditfuse.ops.channel.call import CHANNEL, CHANNEL_WITH_SUM, ChannelCall
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.ops.dequantise import DEQUANTISE
+from ditfuse.ops.head.call import head_fields
+from ditfuse.ops.head.joint import JOINT_NORM_ROPE, joint_fields
 from ditfuse.ops.head.qk_norm_rope import apply_rope, qk_norm_rope
 from ditfuse.ops.low_rank.backward import LOW_RANK_BACKWARD, LowRankBackward
 from ditfuse.ops.low_rank.call import LOW_RANK, LowRankCall
@@ -65,6 +67,8 @@ def _ops_of_recipes(noise):
     LOW_RANK(adapters._replace(ranks=(44,), scalings=(0.5,)), (None,))
     terms = noise(549, 72), noise(549, 44), noise(44, 72), noise(549, 72).float(), torch.float32
     LOW_RANK_BACKWARD(LowRankBackward(*terms), (None,))
+    streams = (head_fields(*noise(3, 2, tokens, 3, 64), Norm("rms")) for tokens in (5, 7))
+    JOINT_NORM_ROPE(joint_fields(*streams), (None, None, None))
     checksum.by_kernel(torch.zeros(checksum.ROW + 64, dtype=torch.int64, device=maps.device))
 
 
