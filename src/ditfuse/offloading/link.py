@@ -26,7 +26,8 @@ class Link:
         runtime, portable = torch.cuda.cudart(), 1
         with torch.cuda.device(self.device):
             if int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, portable)):
-                torch.zeros(1, device=self.device)  # The next launch raises the error.
+                # The next kernel raises the error, and clears it. `zeros` may launch none.
+                torch.empty(1, device=self.device).neg_()
                 raise RuntimeError("the driver pins no more memory")
 
         def unpin() -> None:
