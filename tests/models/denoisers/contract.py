@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import operator
 import pickle
 from types import MappingProxyType
 
@@ -43,6 +44,14 @@ def forbidding_syncs():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def without_foldable_sums(graph, _):
+    """A backend that refuses what Inductor may fold into a product, and then round only once."""
+    for node in graph.graph.find_nodes(op="call_function", target=torch.nn.functional.linear):
+        if node.meta["example_value"].ndim == 2 and node.args[2:] in ((), (None,)):
+            assert operator.add not in [user.target for user in node.users]
+    return graph
 
 
 class FamilyContract(NeverWorseContract, TrainingContract):
@@ -305,7 +314,7 @@ class FamilyContract(NeverWorseContract, TrainingContract):
             if order == "after":
                 patch(rig.twin)
             rig.twin._repeated_blocks = [recipe.stock_class.__name__ for recipe in self.blocks]
-            compiler = self.compiler if rig.device == "cuda" else "eager"
+            compiler = self.compiler if rig.device == "cuda" else without_foldable_sums
             rig.twin.compile_repeated_blocks(fullgraph=True, backend=compiler)
             for _ in range(1 + (rig.device == "cuda")):  # PyTorch computes part of a first step.
                 assert_same_bits(patch(rig.twin)(**rig.inputs), expected)

@@ -9,7 +9,7 @@ from tests.models.denoisers.contract import FamilyContract
 from tests.models.rig import Rig
 
 
-@pytest.mark.without_a_gpu("essential", "smoke")
+@pytest.mark.without_a_gpu("essential", "smoke", "each_torch")
 class TestCosmos(FamilyContract):
     family, sample = cosmos.FAMILY, SAMPLES["anima"]
     cacheable = False

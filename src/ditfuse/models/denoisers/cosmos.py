@@ -4,6 +4,7 @@ from typing import Any
 
 from diffusers.models.transformers import transformer_cosmos as stock
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ditfuse.models.parts import shared
 from ditfuse.models.parts.attention import (
@@ -26,7 +27,8 @@ from ditfuse.patching.skipping import may_skip
 def _parameters(module: Any, timestep: Tensor, temb: Tensor | None, count: int) -> list[Tensor]:
     """Shift, scale, and with a `count` of 3 the gate."""
     packed = module.linear_2(module.linear_1(module.activation(timestep)))
-    packed = packed if temb is None else packed + temb
+    if temb is not None:  # Inductor would fold a plain sum into the product, and round only once.
+        packed = gated(packed, temb) if is_compiling() else packed + temb
     return [p.unsqueeze(1) if p.dim() == 2 else p for p in packed.chunk(count, -1)]
 
 
