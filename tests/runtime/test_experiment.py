@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -91,17 +93,37 @@ def test_it_runs_apart_from_autocast_and_autograd():
     assert (y.dtype, y.requires_grad) == (torch.float32, False)
 
 
+@contextlib.contextmanager
+def capped_above_reserved(nbytes):
+    gc.collect(), torch.cuda.empty_cache()
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+def test_what_a_cuda_graph_keeps_is_no_room():
+    device, graph = torch.device("cuda", torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.ones(2**29, dtype=torch.uint8, device=device)
+    with capped_above_reserved(2**28):
+        assert abs(memory.room(device) - 2**28) < 2**22
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(2**29, dtype=torch.uint8, device=device)
+
+
 @pytest.mark.gpu
 def test_the_allocator_tells_of_shortages_and_of_room_under_a_cap():
-    device, total = torch.device("cuda", torch.cuda.current_device()), torch.cuda.mem_get_info()[1]
+    device = torch.device("cuda", torch.cuda.current_device())
     before = memory.shortages(device), memory.ever_allocated(device)
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**28) / total)
-    try:
+    with capped_above_reserved(2**28):
         assert abs(memory.room(device) - 2**28) < 2**22
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**29, device=device)
         torch.empty(2**27, dtype=torch.uint8, device=device)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+        assert abs(memory.room(device) - 2**28) < 2**22  # What is only cached is still room.
     assert memory.shortages(device) == before[0] + 1
     assert memory.ever_allocated(device) >= before[1] + 2**27

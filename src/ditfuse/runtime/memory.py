@@ -32,6 +32,19 @@ def reserved(device: torch.device) -> int:
     return statistics["reserved_bytes"]["all"]["current"] if statistics else 0
 
 
+def _idle_in_pools(device: torch.device) -> int:
+    """What the statistics count as cache, though a CUDA graph keeps it to itself."""
+    if torch.cuda.get_allocator_backend() != "native":  # No other has pools, or a snapshot.
+        return 0
+    return sum(
+        segment["total_size"] - segment["active_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == device.index
+        and any(segment["segment_pool_id"])
+        and (segment["is_expandable"] or not segment["active_size"])
+    )
+
+
 def room(device: torch.device) -> float:
     """The bytes that can surely be allocated, under the process's cap if it has one."""
     if not (statistics := _statistics(device)):
@@ -42,4 +55,5 @@ def room(device: torch.device) -> float:
     )
     free, total = torch.cuda.mem_get_info(device)
     cap = torch.cuda.get_per_process_memory_fraction(device) * total
-    return min(free, cap - reserved) + reserved - active - scraps
+    cached = reserved - active - scraps
+    return min(free, cap - reserved) + cached - (cached and _idle_in_pools(device))
