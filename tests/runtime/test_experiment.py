@@ -1,5 +1,3 @@
-import contextlib
-import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +7,7 @@ import torch
 
 from ditfuse.runtime import experiment, memory, settings
 from ditfuse.runtime.experiment import CAPTURING, NO_MEMORY, Experiment, Postponed
+from tests.support.memory import memory_cap
 from tests.support.switches import matmul, switched
 
 CPU = torch.device("cpu")
@@ -93,23 +92,12 @@ def test_it_runs_apart_from_autocast_and_autograd():
     assert (y.dtype, y.requires_grad) == (torch.float32, False)
 
 
-@contextlib.contextmanager
-def capped_above_reserved(nbytes):
-    gc.collect(), torch.cuda.empty_cache()
-    total = torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 @pytest.mark.gpu
 def test_what_a_cuda_graph_keeps_is_no_room():
     device, graph = torch.device("cuda", torch.cuda.current_device()), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         torch.ones(2**29, dtype=torch.uint8, device=device)
-    with capped_above_reserved(2**28):
+    with memory_cap(2**28):
         assert abs(memory.room(device) - 2**28) < 2**22
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**29, dtype=torch.uint8, device=device)
@@ -119,7 +107,7 @@ def test_what_a_cuda_graph_keeps_is_no_room():
 def test_the_allocator_tells_of_shortages_and_of_room_under_a_cap():
     device = torch.device("cuda", torch.cuda.current_device())
     before = memory.shortages(device), memory.ever_allocated(device)
-    with capped_above_reserved(2**28):
+    with memory_cap(2**28):
         assert abs(memory.room(device) - 2**28) < 2**22
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**29, device=device)
