@@ -182,6 +182,14 @@ def test_a_gradient_of_another_shape_is_refused(device):
         LOW_RANK_BACKWARD(call, (None,))
 
 
+@pytest.mark.parametrize("name", ["dlow", "down", "earlier"])
+def test_a_gradient_of_another_dtype_is_refused(device, name):
+    make = maker(device, torch.bfloat16)
+    call = LowRankBackward(make(16, 64), make(16, 4), make(4, 64), make(16, 64))
+    with pytest.raises(TypeError, match=f"{name} has dtype torch.float16; expected torch.bfloat16"):
+        LOW_RANK_BACKWARD(call._replace(**{name: getattr(call, name).half()}), (None,))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [4, 16, 32, 64, 128])
 def test_the_usual_transposed_products_are_pytorchs(rank):

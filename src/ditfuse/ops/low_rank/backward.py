@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ditfuse.ops import checks
 from ditfuse.ops.low_rank.products import (
     ALIGNMENT,
     FEWEST_ROWS,
@@ -66,12 +67,19 @@ class LowRankBackward(NamedTuple):
         return self._fields[:4]
 
     def check(self) -> list[Result]:
-        (rows, columns), rank = self.dbase.shape, self.down.shape[0]
-        due = {"dlow": (rows, rank), "down": (rank, columns), "earlier": (rows, columns)}
-        for name, shape in due.items():
-            if (tensor := getattr(self, name)) is not None and tensor.shape != shape:
+        checks.check_float("dbase", self.dbase)
+        (rows, columns), rank, own = self.dbase.shape, self.down.shape[0], self.dbase.dtype
+        result = Result(self.dbase.shape, self.dtype or own)
+        for name, tensor, shape, dtype in (
+            ("dlow", self.dlow, (rows, rank), own),
+            ("down", self.down, (rank, columns), own),
+            ("earlier", self.earlier, (rows, columns), result.dtype),
+        ):
+            if tensor is not None and tensor.shape != shape:
                 raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}")
-        return [Result(self.dbase.shape, self.dtype or self.dbase.dtype)]
+            if tensor is not None and tensor.dtype != dtype:
+                raise TypeError(f"{name} has dtype {tensor.dtype}; expected {dtype}")
+        return [result]
 
     def reference(self) -> list[Tensor]:
         dtype = self.dtype or self.dbase.dtype
