@@ -23,6 +23,7 @@ from ditfuse.runtime.experiment import experiment
 from ditfuse.runtime.launch import Integer, Launch, ceil_div, divisor, vectored
 from ditfuse.runtime.operator import Operator
 from ditfuse.runtime.overlap import is_plain
+from ditfuse.runtime.validation import check_out
 
 TILE_ROWS, TILE_COLUMNS, WARPS = 32, 64, 2
 STEPS = 2
@@ -70,15 +71,10 @@ class LowRankBackward(NamedTuple):
         checks.check_float("dbase", self.dbase)
         (rows, columns), rank, own = self.dbase.shape, self.down.shape[0], self.dbase.dtype
         result = Result(self.dbase.shape, self.dtype or own)
-        for name, tensor, shape, dtype in (
-            ("dlow", self.dlow, (rows, rank), own),
-            ("down", self.down, (rank, columns), own),
-            ("earlier", self.earlier, (rows, columns), result.dtype),
-        ):
-            if tensor is not None and tensor.shape != shape:
-                raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}")
-            if tensor is not None and tensor.dtype != dtype:
-                raise TypeError(f"{name} has dtype {tensor.dtype}; expected {dtype}")
+        check_out("dlow", self.dlow, Result((rows, rank), own))
+        check_out("down", self.down, Result((rank, columns), own))
+        if self.earlier is not None:
+            check_out("earlier", self.earlier, result)
         return [result]
 
     def reference(self) -> list[Tensor]:
