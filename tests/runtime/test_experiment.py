@@ -92,6 +92,16 @@ def test_it_runs_apart_from_autocast_and_autograd():
     assert (y.dtype, y.requires_grad) == (torch.float32, False)
 
 
+@pytest.mark.parametrize(
+    ("nbytes", "fits", "lists"), [(10, True, 0), (25, True, 1), (26, False, 1), (31, False, 0)]
+)
+def test_pools_are_listed_only_if_they_decide(monkeypatch, nbytes, fits, lists):
+    listed = []
+    monkeypatch.setattr(memory, "_unreserved_and_cached", lambda device: (10, 20))
+    monkeypatch.setattr(memory, "_idle_in_pools", lambda device: listed.append(device) or 5)
+    assert (memory.has_room(CPU, nbytes), len(listed)) == (fits, lists)
+
+
 @pytest.mark.gpu
 def test_what_a_cuda_graph_keeps_is_no_room():
     device, graph = torch.device("cuda", torch.cuda.current_device()), torch.cuda.CUDAGraph()

@@ -45,15 +45,25 @@ def _idle_in_pools(device: torch.device) -> int:
     )
 
 
-def room(device: torch.device) -> float:
-    """The bytes that can surely be allocated, under the process's cap if it has one."""
+def _unreserved_and_cached(device: torch.device) -> tuple[float, int]:
     if not (statistics := _statistics(device)):
-        return math.inf
+        return math.inf, 0
     reserved, active, scraps = (
         statistics[f"{name}_bytes"]["all"]["current"]
         for name in ("reserved", "active", "inactive_split")
     )
     free, total = torch.cuda.mem_get_info(device)
     cap = torch.cuda.get_per_process_memory_fraction(device) * total
-    cached = reserved - active - scraps
-    return min(free, cap - reserved) + cached - (cached and _idle_in_pools(device))
+    return min(free, cap - reserved), reserved - active - scraps
+
+
+def room(device: torch.device) -> float:
+    """The bytes that can surely be allocated, under the process's cap if it has one."""
+    unreserved, cached = _unreserved_and_cached(device)
+    return unreserved + cached - (cached and _idle_in_pools(device))
+
+
+def has_room(device: torch.device, nbytes: float) -> bool:
+    """Listing the pools takes milliseconds, so it does that only if they decide the answer."""
+    unreserved, cached = _unreserved_and_cached(device)
+    return nbytes <= unreserved or (nbytes <= unreserved + cached and nbytes <= room(device))

@@ -146,7 +146,7 @@ def test_each_thread_and_each_setting_has_its_own_verdict(library):
 def test_without_room_only_stocks_convolution_runs_and_nothing_is_kept(library, monkeypatch):
     x, convolution = operands()
     with monkeypatch.context() as short:
-        short.setattr(memory, "room", lambda device: 4 * x.nbytes)
+        short.setattr(memory, "has_room", lambda device, nbytes: nbytes <= 4 * x.nbytes)
         convolved(x, convolution)
     assert (library.fed, keeps_its_bits.verdicts) == (["planar"], {})
     convolved(x, convolution)

@@ -83,7 +83,7 @@ class Convolution(NamedTuple):
         y = self(x)
         taken = max(memory.ever_allocated(x.device) - before, x.nbytes + y.nbytes)
         made_up = self.weight.numel() + x.numel() * min(_ROWS / x.shape[-2], 1)
-        if memory.room(x.device) < 2 * (x.nbytes + taken) + _NOISE_BYTES * made_up:
+        if not memory.has_room(x.device, 2 * (x.nbytes + taken) + _NOISE_BYTES * made_up):
             return y
         result = Layout.of(y)
         del y
