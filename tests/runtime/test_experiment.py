@@ -1,6 +1,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -92,18 +93,40 @@ def test_it_runs_apart_from_autocast_and_autograd():
     assert (y.dtype, y.requires_grad) == (torch.float32, False)
 
 
-@pytest.mark.parametrize(
-    ("nbytes", "fits", "lists"), [(10, True, 0), (25, True, 1), (26, False, 1), (31, False, 0)]
-)
-def test_pools_are_listed_only_if_they_decide(monkeypatch, nbytes, fits, lists):
-    listed = []
+@pytest.fixture
+def allocator(monkeypatch):
+    """It can reserve 10 more bytes and has 20 in its cache, 5 of which a graph keeps."""
+    state = mock.Mock(turnover=0, **{"list_pools.return_value": 5})
     monkeypatch.setattr(memory, "_unreserved_and_cached", lambda device: (10, 20))
-    monkeypatch.setattr(memory, "_idle_in_pools", lambda device: listed.append(device) or 5)
-    assert (memory.has_room(CPU, nbytes), len(listed)) == (fits, lists)
+    monkeypatch.setattr(memory, "_turnover", lambda device: state.turnover)
+    monkeypatch.setattr(memory, "_idle_in_pools", state.list_pools)
+    memory._idle_in_pools_at.cache_clear()
+    return state
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "fits", "lists"),
+    [(10, True, False), (25, True, True), (26, False, True), (31, False, False)],
+)
+def test_pools_are_listed_only_if_they_decide(allocator, nbytes, fits, lists):
+    assert (memory.has_room(CPU, nbytes), allocator.list_pools.called) == (fits, lists)
+
+
+def test_refusals_share_one_list_until_the_reserved_memory_changes(allocator):
+    assert not any(memory.has_room(CPU, nbytes) for nbytes in (26, 27, 26))
+    assert allocator.list_pools.call_count == 1
+    allocator.list_pools.return_value, allocator.turnover = 0, 1
+    assert memory.has_room(CPU, 26)
+
+
+def test_room_is_never_granted_by_an_earlier_list(allocator):
+    assert memory.has_room(CPU, 25)
+    allocator.list_pools.return_value = 6
+    assert not memory.has_room(CPU, 25)
 
 
 @pytest.mark.gpu
-def test_what_a_cuda_graph_keeps_is_no_room():
+def test_what_a_cuda_graph_keeps_is_no_room_until_it_is_freed():
     device, graph = torch.device("cuda", torch.cuda.current_device()), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         torch.ones(2**29, dtype=torch.uint8, device=device)
@@ -111,6 +134,15 @@ def test_what_a_cuda_graph_keeps_is_no_room():
         assert abs(memory.room(device) - 2**28) < 2**22
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(2**29, dtype=torch.uint8, device=device)
+        with mock.patch.object(
+            torch.cuda, "memory_snapshot", wraps=torch.cuda.memory_snapshot
+        ) as listing:
+            assert [memory.has_room(device, 2**29) for _ in range(3)] == [False] * 3
+        assert listing.call_count == 1
+        del graph
+        torch.cuda.empty_cache()
+        torch.empty(2**29, dtype=torch.uint8, device=device)  # Now it is ordinary cache.
+        assert memory.has_room(device, 2**29)
 
 
 @pytest.mark.gpu

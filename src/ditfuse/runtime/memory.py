@@ -1,5 +1,6 @@
 """What PyTorch's allocator knows of a GPU's memory. Other devices never run short."""
 
+import functools
 import math
 from typing import Any
 
@@ -63,7 +64,24 @@ def room(device: torch.device) -> float:
     return unreserved + cached - (cached and _idle_in_pools(device))
 
 
+def _turnover(device: torch.device) -> int:
+    """It grows whenever the allocator reserves memory or gives some back."""
+    totals = _statistics(device)["reserved_bytes"]["all"]
+    return totals["allocated"] + totals["freed"]
+
+
+@functools.lru_cache(maxsize=1)
+def _idle_in_pools_at(device: torch.device, turnover: int) -> int:
+    return _idle_in_pools(device)
+
+
 def has_room(device: torch.device, nbytes: float) -> bool:
-    """Listing the pools takes milliseconds, so it does that only if they decide the answer."""
+    """Listing the pools takes milliseconds, so it does that only if they decide the answer.
+
+    A no is safe, and is asked for again and again, so it may rest on an earlier list.
+    """
     unreserved, cached = _unreserved_and_cached(device)
-    return nbytes <= unreserved or (nbytes <= unreserved + cached and nbytes <= room(device))
+    if not unreserved < nbytes <= unreserved + cached:
+        return nbytes <= unreserved
+    idle = _idle_in_pools_at(device, _turnover(device))
+    return nbytes <= unreserved + cached - idle and nbytes <= room(device)
