@@ -175,6 +175,16 @@ def test_pytorch_takes_the_gradient_where_its_order_differs(device, auto_has_ker
     assert ["product of rank 32 differs" in reason for reason in tally.reasons] == [True]
 
 
+@pytest.mark.parametrize("name", ["down", "up", "factors"])
+def test_an_operand_of_another_shape_or_dtype_is_refused(device, name):
+    factors = torch.ones(2, device=device)
+    call = LowRankCall(*operands(maker(device, torch.bfloat16), (16,), 64, (4, 8)), factors)
+    with pytest.raises(ValueError, match=f"{name} has shape"):
+        LOW_RANK(call._replace(**{name: getattr(call, name)[1:]}), (None,))
+    with pytest.raises(TypeError, match=f"{name} has dtype torch.float16"):
+        LOW_RANK(call._replace(**{name: getattr(call, name).half()}), (None,))
+
+
 def test_a_gradient_of_another_shape_is_refused(device):
     make = maker(device, torch.bfloat16)
     call = LowRankBackward(make(16, 64), make(16, 4), make(4, 64), make(8, 64))

@@ -37,6 +37,7 @@ from ditfuse.runtime.launch import (
     vectored,
 )
 from ditfuse.runtime.operator import Operator
+from ditfuse.runtime.validation import check_out
 
 
 class Tiling(NamedTuple):
@@ -77,19 +78,10 @@ class LowRankCall(NamedTuple):
         checks.check_float("x", x)
         if not len(self.ranks) == len(self.scalings) > 0:
             raise ValueError(f"scalings is {self.scalings}; expected one for each of {self.ranks}")
-        due = {"down": [*x.shape[:-1], ranks], "up": [x.shape[-1], ranks]}
-        for name, tensor in zip(due, (self.down, self.up)):
-            if list(tensor.shape) != due[name]:
-                raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {due[name]}")
-            if tensor.dtype != x.dtype:
-                raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, like x")
-        if (own := self.factors) is not None and (own.shape, own.dtype) != (
-            (len(self.ranks),),
-            torch.float32,
-        ):
-            raise ValueError(
-                f"factors is {own.dtype} {list(own.shape)}; expected fp32, one for each rank"
-            )
+        check_out("down", self.down, Result((*x.shape[:-1], ranks), x.dtype))
+        check_out("up", self.up, Result((x.shape[-1], ranks), x.dtype))
+        if self.factors is not None:
+            check_out("factors", self.factors, Result((len(self.ranks),), torch.float32))
         return [Result(x.shape, x.dtype, ("x",))]
 
     @property
