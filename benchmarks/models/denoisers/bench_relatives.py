@@ -1,4 +1,4 @@
-from benchmarks.support.step_case import StepCase
+from benchmarks.support.step_case import HOST_BOUND_ROUNDS, StepCase
 from ditfuse.models.denoisers import (
     basic,
     flux,
@@ -28,6 +28,7 @@ CASES = [
         recipes.FAMILY,
         RELATIVES[name].shallow(blocks),
         compiled=False,
+        rounds=HOST_BOUND_ROUNDS,
     )
     for name, (recipes, size, blocks) in _WORK.items()
 ]
