@@ -1,17 +1,18 @@
-import functools
-
 import torch.nn.functional as F
 
 from benchmarks.support.op_case import OpCase, noise
 from ditfuse.ops.channel.group_norm import group_norm
 
-CASES = [
-    OpCase(
-        f"GroupNorm + SiLU, {channels} × {side}²",
-        functools.partial(lambda c, n: [noise(1, c, n, n), noise(c), noise(c)], channels, side),
-        lambda x, weight, bias: group_norm(x, 32, weight, bias, activation="silu"),
-        lambda x, weight, bias: F.silu(F.group_norm(x, 32, weight, bias)),
+
+def _case(channels: int, side: int, groups: int = 32) -> OpCase:
+    return OpCase(
+        f"GroupNorm + SiLU, {channels} × {side}²" + f", {groups} groups" * (groups != 32),
+        lambda: [noise(1, channels, side, side), noise(channels), noise(channels)],
+        lambda x, weight, bias: group_norm(x, groups, weight, bias, activation="silu"),
+        lambda x, weight, bias: F.silu(F.group_norm(x, groups, weight, bias)),
         kind="map op",
     )
-    for channels, side in ((128, 1024), (512, 128))
-]
+
+
+# The last moves as many bytes as the second, in chains an eighth as long. That isolates their cost.
+CASES = [_case(128, 1024), _case(512, 128), _case(512, 128, groups=256)]
