@@ -171,19 +171,21 @@ def _convolutions_of_this_test():
 
 @pytest.fixture(autouse=True)
 def _large_tiles(request, monkeypatch):
-    """The interpreter's time goes by programs. The ops' own tests use the real tiles."""
+    """The interpreter's time goes by programs. The ops' own tests use most real tiles."""
     folder = request.path.relative_to(request.config.rootpath).parts[1]
     of_models = folder in ("models", "patching", "stored") or request.path.stem == "test_backlog"
+    if not HAS_GPU:  # A group's statistics take 16 programs of 64 steps, however small it is.
+        monkeypatch.setattr("ditfuse.ops.channel.groups.TILE_ELEMENTS", 2**15)
+        monkeypatch.setattr("ditfuse.ops.channel.groups.ROUND_ELEMENTS", 16)
     if of_models and not HAS_GPU:
         from ditfuse.ops.low_rank import call as low_rank
 
-        channel = ("ops.channel.geometry", "ops.channel.groups")
         for module in (
             "runtime.launch",
             "ops.reduction",
             "ops.head.plan",
             "ops.quantise",
-            *channel,
+            "ops.channel.geometry",
         ):
             monkeypatch.setattr(f"ditfuse.{module}.TILE_ELEMENTS", 2**14)
         monkeypatch.setattr("ditfuse.ops.dequantise.UNITS", 2**16)

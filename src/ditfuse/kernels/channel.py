@@ -1,6 +1,7 @@
 """The channel template: upsample and pad, add biases and a residual, store, norm, activate, store.
 
 A program takes some positions of one frame of the result, and works out where each comes from.
+It takes one tile of their channels, or all tiles in turn if it needs their sum of squares.
 A stage whose operand is None is compiled out.
 """
 
@@ -22,19 +23,23 @@ from ditfuse.kernels.stages.maps import channel_span, load_map, source_index, st
 
 @triton.jit
 def _locate(grid: tl.tuple, POSITIONS: tl.constexpr) -> tl.tuple:
-    """This program's place in the result, and which of its positions exist.
+    """This program's place in the result, which of its positions exist, and its tile of channels.
 
-    `grid` is the tiles of a frame, the frames, a frame's positions, and its width if rows matter.
+    `grid` is the tiles of a frame, the frames, a frame's positions, its width if rows matter, and
+    the tiles of channels if each has a program of its own.
     """
+    tile, part = tl.program_id(0), 0
+    if grid[4] is not None:
+        tile, part = divide_index(tile, grid[4])
     # Frames change fastest, so that those that are only copied run beside those that are computed.
-    blocks, frame = divide_index(tl.program_id(0), grid[1])
+    blocks, frame = divide_index(tile, grid[1])
     batch, block = divide_index(blocks, grid[0])
     position = block.to(grid[2].dtype) * POSITIONS + tl.arange(0, POSITIONS)
     if grid[3] is None:
         row, column = 0, position
     else:
         row, column = divide_index(position, grid[3])
-    return (batch, frame, row, column), position < grid[2]
+    return (batch, frame, row, column), position < grid[2], part
 
 
 @triton.jit
@@ -74,7 +79,8 @@ def channel_kernel(
 
     `frames` goes on with the history's size, and the result's first frame that is in the tail.
     """
-    target, present = _locate(grid, POSITIONS)
+    target, present, part = _locate(grid, POSITIONS)
+    first, tiles = part * CHANNELS, 1 if grid[4] is not None else tl.cdiv(channels, CHANNELS)
     row, column, inside, readable = target[2], target[3], present, present
     if rows is not None:
         row, inside_rows = source_index(row, rows, SPACE_MODE)
@@ -89,8 +95,8 @@ def channel_kernel(
     if TIME_MODE == "constant" and not inside_frames:
         earlier = (target[0], frame + frames[3], row, column)
         remembered = readable & (frame < 0) & (frame + frames[3] >= 0)
-        for start in tl.range(0, channels, CHANNELS):
-            span = channel_span(start, channels, CHANNELS)
+        for tile in tl.range(0, tiles):
+            span = channel_span(first + tile * CHANNELS, channels, CHANNELS)
             if history is None:
                 filling = tl.full((POSITIONS, CHANNELS), 0, out[0].dtype.element_ty)
             else:
@@ -115,8 +121,8 @@ def channel_kernel(
             )
             divisor = length(squares, least, numbers, x[0].dtype.element_ty, NORM)
             tl.debug_barrier()  # The sum may overwrite what other threads have just read.
-        for start in tl.range(0, channels, CHANNELS):
-            span = channel_span(start, channels, CHANNELS)
+        for tile in tl.range(0, tiles):
+            span = channel_span(first + tile * CHANNELS, channels, CHANNELS)
             y = summed(x, bias, residual, residual_bias, place, readable, span)
             if sum_out is not None:
                 store_map(sum_out, place, inside & inside_frames, span, y)
@@ -144,6 +150,6 @@ def squares_kernel(
     POSITIONS: tl.constexpr,
 ) -> None:
     """Shows the self-check each position's sum of squares."""
-    place, present = _locate(grid, POSITIONS)
+    place, present, _ = _locate(grid, POSITIONS)
     squares, _ = squares_over_channels(x, None, None, None, place, present, channels, NORM)
     store_map(out, place, present, channel_span(tl.full((), 0, tl.int32), 1, 1), squares[:, None])

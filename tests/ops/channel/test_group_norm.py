@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from ditfuse.ops.channel import axes, groups
 from ditfuse.ops.channel.group_norm import group_norm
 from ditfuse.runtime.choice import backend
+from ditfuse.runtime.launch import TILE_ELEMENTS
 from ditfuse.runtime.step import counting
 from tests.support.bits import as_on_gpu, assert_agree, assert_same_bits, on_kernel
 from tests.support.tensors import (
@@ -74,6 +75,7 @@ def test_statistics_of_long_chains(device, last, scale, monkeypatch):
     """Tiny gaps make a chain start over, with true divisions."""
     if device == "cpu":
         monkeypatch.setattr(groups, "ROUND_ELEMENTS", 4)
+        monkeypatch.setattr(groups, "TILE_ELEMENTS", TILE_ELEMENTS)
     positions = 2 * groups.ROUND_ELEMENTS * 512 // 3 + 300
     x = (torch.randn(1, 3, positions // 4 * 4, 1, device=device) + 1) * scale
     last = last and groups.orders.group_order(x.device).channels_last
@@ -81,6 +83,14 @@ def test_statistics_of_long_chains(device, last, scale, monkeypatch):
     with as_on_gpu():
         _, *due = torch.native_group_norm(x, None, None, *x.shape[:3], 1, 1e-6)
     assert_same_bits(groups.kernel_statistics(x, 1, 1e-6, last), due)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [999_936, 3_000_000], ids=["quick", "true"])
+def test_statistics_of_the_longest_chains_for_each_division(length):
+    x = torch.randn(1, 2, 256 * length, 1, device="cuda").add_(1)
+    _, *due = torch.native_group_norm(x, None, None, *x.shape[:3], 1, 1e-6)
+    assert_same_bits(groups.kernel_statistics(x, 1, 1e-6, False), due)
 
 
 @given(layout=LAYOUTS)

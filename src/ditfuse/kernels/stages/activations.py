@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ditfuse.kernels.stages.arithmetic import add, divide, fma, multiply, plus, times
+from ditfuse.kernels.stages.arithmetic import (
+    add,
+    divide,
+    fma,
+    multiply,
+    plus,
+    rough_reciprocal,
+    times,
+)
 
 TANH_NEAR = tl.constexpr((0.015739683, -0.052303962, 0.13315298, -0.33332768, 0.0))
 
@@ -31,8 +39,7 @@ def _with_sign(magnitude: tl.tensor, source: tl.tensor) -> tl.tensor:
 def _tanh(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
     near = tl.fma(_polynomial(x * x, TANH_NEAR, 5), x, x)
-    one = tl.full(x.shape, 1.0, tl.float32)
-    far = fma(libdevice.fast_dividef(one, tl.exp2(size * 2.88539) + 1.0), -2.0, 1.0)
+    far = fma(rough_reciprocal(tl.exp2(size * 2.88539) + 1.0), -2.0, 1.0)
     return tl.where(size >= 0.6, _with_sign(far, x), near)
 
 
@@ -62,7 +69,7 @@ def _sigmoid(z: tl.tensor) -> tl.tensor:
 def _silu_of_16_bits(z: tl.tensor) -> tl.tensor:
     """In half the steps of `divide`, and without its branch (docs/arithmetic.md)."""
     a, b = z * 0.25, fma(libdevice.exp(z * -1.0), 0.25, 0.25)
-    reciprocal = libdevice.fast_dividef(tl.full(b.shape, 1.0, tl.float32), b)
+    reciprocal = rough_reciprocal(b)
     rough = a * reciprocal
     refined = fma(fma(b, rough, a * -1.0), reciprocal * -1.0, rough)
     return tl.where(refined == refined, refined, rough)  # An infinity has no remainder.

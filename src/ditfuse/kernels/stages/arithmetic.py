@@ -10,6 +10,7 @@ from triton.language.extra import libdevice
 from triton.language.target_info import cuda_capability_geq
 
 SMALL = tl.constexpr(2 * (67 << 23))  # Just above the `magnitude` of 2⁻⁶⁰.
+MOST_COUNTED = tl.constexpr(1e6)
 
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
@@ -113,15 +114,37 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rough_reciprocal(b: tl.tensor) -> tl.tensor:
+    """The hardware's, which is within one ulp for b from 2⁻¹²⁶ to 2¹²⁶."""
+    if COMPILED and cuda_capability_geq(8):  # A quotient would take a second instruction.
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [b], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return libdevice.fast_dividef(tl.full(b.shape, 1.0, tl.float32), b)
+
+
+@triton.jit
 def quick_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The steps of `divide` without its branch, and with one reciprocal for each b.
 
     It is exact for b from 2⁻⁶⁰ to 2⁶⁰, if a's `magnitude` is SMALL or more and a / b is finite.
     """
-    rough = libdevice.fast_dividef(tl.full(b.shape, 1.0, tl.float32), b)
+    rough = rough_reciprocal(b)
     reciprocal = fma(rough, fma(b * -1.0, rough, 1.0), rough)
     quotient = a * reciprocal
     return fma(fma(b, quotient, a * -1.0), reciprocal * -1.0, quotient)
+
+
+@triton.jit
+def divide_by_count(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`quick_divide` for a whole number up to MOST_COUNTED, in two steps after a is known.
+
+    See docs/arithmetic.md. A zero may lose its sign.
+    """
+    high = rough_reciprocal(count)
+    low = fma(count * -1.0, high, 1.0) * high
+    return fma(a, high, a * low)
 
 
 @triton.jit

@@ -21,6 +21,8 @@ from ditfuse.runtime.launch import (
 )
 
 WARPS = 4
+_REREAD_BYTES = 18 * 2**10
+"""If each program reads more than this twice, the first reads have left the cache by then."""
 
 
 class MapTile(NamedTuple):
@@ -65,15 +67,36 @@ def parameter_operand(tensor: Tensor) -> Operand:
 
 def map_tile(channels: int, tensors: Sequence[Tensor], computes: bool) -> MapTile:
     """A tile that is transposed on its way is squarer, so that both of its sides fill sectors."""
-    transposed = any(tensor.stride(1) != 1 for tensor in tensors)
-    width = min(power_of_two(channels), max(math.gcd(channels, 64 if transposed else 128), 32))
-    return MapTile(TILE_ELEMENTS * (4 if transposed and not computes else 2) // width, width)
+    planar = [tensor.stride(1) != 1 for tensor in tensors]
+    width = 16 if all(planar) else max(math.gcd(channels, 64 if any(planar) else 128), 32)
+    width = min(width, power_of_two(channels))
+    is_copy = any(planar) and not computes
+    return MapTile(TILE_ELEMENTS * (4 if is_copy else 2) // width, width)
 
 
-def grid(shape: Sequence[int], tile: MapTile, flat: bool) -> tuple[int, tuple[object, ...]]:
+def summing_tile(channels: int, maps: Sequence[Tensor], read_bytes: int, sums: int) -> MapTile:
+    """For a norm that reads `read_bytes` of each position twice, and keeps so many partial sums."""
+    positions, width = map_tile(channels, maps, computes=True)
+    if all(tensor.stride(1) == 1 for tensor in maps):
+        fitting = power_of_two(_REREAD_BYTES // read_bytes + 1) // 2
+        width = min(2 * TILE_ELEMENTS // min(max(fitting, 16), 64), power_of_two(channels))
+        positions = 2 * TILE_ELEMENTS // width
+    if sums > 2 * width:  # They must fit the registers too.
+        positions = max(positions * 2 * width // sums, 16)
+    return MapTile(positions, width)
+
+
+def grid(
+    shape: Sequence[int], tile: MapTile, flat: bool, all_channels: bool
+) -> tuple[int, tuple[object, ...]]:
     """The number of programs for a result, and what each needs to find its place."""
-    batch, _, frames, height, width = five(shape, 1)
+    batch, channels, frames, height, width = five(shape, 1)
     blocks, bits = ceil_div(height * width, tile.positions), index_bits(height * width)
-    positions = vectored(height * width, 8 if flat else 1, bits)
-    place = (divisor(blocks, 32), divisor(frames, 32), positions)
-    return batch * frames * blocks, (*place, None if flat else divisor(width, bits))
+    parts = 1 if all_channels else ceil_div(channels, tile.channels)
+    return batch * frames * blocks * parts, (
+        divisor(blocks, 32),
+        divisor(frames, 32),
+        vectored(height * width, 8 if flat else 1, bits),
+        None if flat else divisor(width, bits),
+        None if all_channels else divisor(parts, 32),
+    )

@@ -1,5 +1,6 @@
 """Plans a group norm's statistics: PyTorch's order, two launches, and their self-check."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -25,8 +26,9 @@ from ditfuse.runtime.launch import (
     vectored,
 )
 
+WARP = 32
 ROUND_ELEMENTS = 64
-"""How many of its elements a chain has on their way from memory."""
+"""How many of its elements a chain asks the memory for at a time."""
 SCRATCH: Operand = (Pointer(torch.float32, True), ())
 CHAINS, SCALES, SHIFTS = -3, -2, -1
 """The places of the scratch buffers."""
@@ -44,8 +46,8 @@ class Chains:
     vector: int
     run: int
     stride: int
-    one_by_one: bool
-    """The chains merge in turn, rather than as a tree."""
+    warp: int
+    """So many chains merge as a tree, and then those trees. With 1, all merge in turn."""
 
 
 def chains_for(x: Tensor, groups: int, size: int, last: bool) -> Chains:
@@ -53,11 +55,11 @@ def chains_for(x: Tensor, groups: int, size: int, last: bool) -> Chains:
     threads, width = 512 if size >= 512 else 32, x.shape[1] // groups
     if last:
         narrow = width <= 2 and size >= 512 and groups >= 4
-        return Chains(64 if narrow else threads, 1, width, x.shape[1], narrow)
+        return Chains(64 if narrow else threads, 1, width, x.shape[1], 1 if narrow else WARP)
     vector = VECTOR_BYTES // x.element_size()
     if size % vector or x.data_ptr() % VECTOR_BYTES or not orders.group_order(x.device).vectors:
         vector = 1
-    return Chains(threads, vector, 1, vector, False)
+    return Chains(threads, vector, 1, vector, WARP)
 
 
 def plan_statistics(
@@ -75,51 +77,54 @@ def plan_statistics(
 
     rows, width = samples * groups, x.shape[1] // groups
     size = x.numel() // rows
-    chains, block = chains_for(x, groups, size, last), TILE_ELEMENTS // 8
-    strides = (
-        vectored(groups * size, chains.vector),
-        vectored(width if last else size, chains.vector),
-    )
+    chains, piece = chains_for(x, groups, size, last), VECTOR_BYTES // x.element_size()
+    piece = math.gcd(piece, width if last else size)  # So many elements are aligned neighbours.
+    strides = (vectored(groups * size, piece), vectored(width if last else size, piece))
+    bits = index_bits(2 * size * (groups if last else 1))
+    per_round = ROUND_ELEMENTS // (4 if chains.threads == WARP else 1)  # Those chains are short.
+    at_once = TILE_ELEMENTS // WARP**2  # On a GPU, a program of one warp waits for no other.
     read = Launch(
         chains_kernel,
-        ceil_div(rows * chains.threads, block),
-        4,
-        [(Pointer(x.dtype, chains.vector > 1), strides), SCRATCH],
+        ceil_div(rows * chains.threads, at_once * WARP),
+        1,
+        [(Pointer(x.dtype, x.data_ptr() % VECTOR_BYTES == 0), strides), SCRATCH],
         (
-            Integer(rows * chains.threads, 32),
+            Integer(rows, 32),
             divisor(groups, 32),
-            Integer(size // chains.vector, index_bits(2 * size * (groups if last else 1))),
+            vectored(size // chains.vector, piece // chains.vector, bits),
             chains,
-            max(ROUND_ELEMENTS // chains.vector, 1),
-            block,
+            max(per_round // chains.vector, 1),
+            at_once * WARP,
         ),
     )
     parameters = [
         None if p is None else (Pointer(p.dtype, False), (Integer(p.stride(0)),))
         for p in (weight, bias)
     ]
-    at_once = max(TILE_ELEMENTS // 2 // max(chains.threads, 64), 1)
+    blocks = ceil_div(width, WARP)
     rounded_eps = torch.tensor(eps, dtype=torch.float32, device="cpu").to(x.dtype).item()
     merge = Launch(
         coefficients_kernel,
-        ceil_div(rows, at_once),
-        4,
+        ceil_div(rows * blocks, at_once),
+        1,
         [SCRATCH, *parameters, SCRATCH, SCRATCH],
         (
-            Integer(rows, 32),
+            Integer(rows * blocks, 32),
             divisor(groups, 32),
+            divisor(blocks, 32),
             Integer(width, 32),
             float(rounded_eps),
             chains,
             str(x.dtype) if orders.group_order(x.device).rounds_statistics else "",
             centred,
             at_once,
+            WARP,
         ),
     )
     places = range(1, 1 + sum(p is not None for p in parameters))
     return Launches(
         [(read, (0, CHAINS)), (merge, (CHAINS, *places, SCALES, SHIFTS))],
-        [3 * rows * chains.threads, rows * width, rows * width],
+        [3 * rows * chains.threads // chains.warp, rows * width, rows * width],
     )
 
 

@@ -97,10 +97,12 @@ def _launch(
         *(coefficients or as_parameter(parameter) for parameter in (call.weight, call.shift)),
         *map(as_map, (call.history, call.statistic, sum_out, tail_out, out)),
     ]
-    tile = geometry.map_tile(channels, maps, computes=bool(norm or call.activation))
-    if norm and norm.sums > 2 * tile.channels:  # The partial sums must fit the registers too.
-        tile = tile._replace(positions=max(tile.positions * 2 * tile.channels // norm.sums, 16))
-    programs, grid = geometry.grid(out.shape, tile, flat)
+    if sums := norm.sums if norm else 0:
+        read_bytes = channels * x.element_size() * (1 if call.residual is None else 2)
+        tile = geometry.summing_tile(channels, maps, read_bytes, sums)
+    else:
+        tile = geometry.map_tile(channels, maps, computes=bool(norm or call.activation))
+    programs, grid = geometry.grid(out.shape, tile, flat, all_channels=sums > 0)
     space, time = int(call.doubles_space), int(call.doubles_time)
     first_kept = geometry.five(out.shape, 1)[2] - call.tail
     remembered = 0 if call.history is None else call.history.shape[2]

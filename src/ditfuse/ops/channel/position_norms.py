@@ -87,7 +87,7 @@ def kernel_squares(x: torch.Tensor, stage: ChannelNorm) -> torch.Tensor:
 
     out = x.new_empty((x.shape[0], 1, *x.shape[2:]), dtype=torch.float32)
     tile = geometry.MapTile(max(TILE_ELEMENTS // stage.sums, 32), stage.sums)
-    programs, grid = geometry.grid(x.shape, tile, flat=False)
+    programs, grid = geometry.grid(x.shape, tile, flat=False, all_channels=True)
     operands = [geometry.map_operand(tensor, flat=False) for tensor in (x, out)]
     arguments = (grid, vectored(x.shape[1], 8, 32), stage, tile.positions)
     launch = Launch(squares_kernel, programs, geometry.WARPS, operands, arguments)
