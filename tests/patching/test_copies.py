@@ -6,6 +6,8 @@ import diffusers
 import pytest
 
 from benchmarks.dynamo.zoo import ZOO
+from ditfuse.patching import search
+from ditfuse.patching.family import TABLE
 from ditfuse.patching.forwards import MARK
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
@@ -38,3 +40,7 @@ def test_a_change_to_the_copys_own_file_is_seen(device, monkeypatch):
     with pytest.warns(RuntimeWarning, match="leaves WanAttention unfused"):
         rig.assert_same()
     assert any("code differs" in reason for reason in report(rig.twin).reasons)
+
+
+def test_a_search_for_copies_makes_no_second_recipe_for_a_known_class():
+    assert search.family_in(TABLE["bria_fibo"]) in search._all_denoisers.__wrapped__()

@@ -1,5 +1,6 @@
 """The table of families. A family's recipes are imported once one of its classes is met."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -11,6 +12,7 @@ def _add(kind: Kind, name: str, model: str, *files: str, recipes: str = "", **op
     folder = kind.value
     key = name if kind is Kind.DENOISER else f"{folder}.{name}"
 
+    @functools.cache  # A second recipe for a class would take the place of the first.
     def load() -> Family:
         stock = importlib.import_module(files[0])
         own = importlib.import_module(f".{folder}.{recipes or name}", __name__)

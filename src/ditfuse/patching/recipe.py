@@ -131,9 +131,8 @@ def _attempt(
         return Declined(
             f"its processor is a {type(module.processor).__name__}, which has no recipe"
         )
-    differs = getattr(recipe.owner, recipe.method) is not recipe.sole and (
-        recipe.differs(module) if recipe.methods else recipe.outdated()
-    )
+    is_sole = getattr(recipe.owner, recipe.method) is (None if step is None else recipe.sole)
+    differs = not is_sole and (recipe.differs(module) if recipe.methods else recipe.outdated())
     # To the Dynamo of torch 2.11, the `__class__` of a class that is allowed in graphs is another.
     is_known = type(module) is recipe.stock_class or recipe.inherited
     if differs or not (is_known or class_of(module) is recipe.stock_class):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules.module import (
     _global_backward_hooks,
     _global_backward_pre_hooks,
@@ -80,7 +80,11 @@ class Reviewed:
         self._checked: list[object] = []
         self._is_outdated = False
         self.sole: object = self
-        """The method, once it is known to be right, if no other code matters."""
+        """The method, once it is known to be right, if no other code matters.
+
+        Dynamo must not read it, because a review during its trace would break its guard. It
+        must still read the method, and so guard that.
+        """
 
         @constant_to_dynamo
         def outdated() -> bool:
@@ -212,8 +216,7 @@ def may_skip(module: nn.Module, stock_class: Any) -> bool:
     if (reviewed := REVIEWED.get(stock_class)) is None or module._compiled_call_impl:
         return False
     own = module.__dict__
-    is_plain = stock_class.forward is reviewed.sole and not (
-        "forward" in own or "weight" in own or "bias" in own
-    )
+    is_sole = stock_class.forward is (None if is_dynamo_compiling() else reviewed.sole)
+    is_plain = is_sole and not ("forward" in own or "weight" in own or "bias" in own)
     is_hooked = has_torch_hooks(module) if is_plain else is_altered(module)
     return not (as_before(module, is_hooked) if torch.is_grad_enabled() else is_hooked)

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
+from ditfuse.patching.skipping import ALL_REVIEWED
 from ditfuse.runtime.choice import backend
 from tests.models.denoisers import mutations
 from tests.models.rig import Rig, assert_same_attention_calls, attentions, on_kernels, tensors_of
@@ -211,9 +212,13 @@ class NeverWorseContract:
 
     @pytest.mark.long
     @torch._dynamo.config.patch(recompile_limit=32)  # Some blocks know their own number.
-    def test_blocks_compile_as_many_graphs_as_stocks(self, device):
+    def test_blocks_compile_as_many_graphs_as_stocks(self, device, monkeypatch):
         rig, graphs = Rig(self.sample.small().shallow(10), device), []
-        for model in (rig.stock, patch(rig.twin)):
+        patch(rig.twin)
+        for reviewed in ALL_REVIEWED:  # A review that is due while tracing must break no guard.
+            monkeypatch.setattr(reviewed, "_checked", [])
+            monkeypatch.setattr(reviewed, "sole", reviewed)
+        for model in (rig.stock, rig.twin):
             torch.compiler.reset()
             graphs.append([])
             model._repeated_blocks = [recipe.stock_class.__name__ for recipe in self.blocks]

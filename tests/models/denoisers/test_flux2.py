@@ -7,10 +7,11 @@ from ditfuse.cli.demo import denoise
 from ditfuse.models.denoisers import flux2
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
+from ditfuse.runtime.choice import backend
 from ditfuse.samples.denoisers import SAMPLES
 from tests.models.denoisers.contract import ContextParallelContract, FamilyContract, either_order
 from tests.models.rig import Rig, on_kernels
-from tests.support.bits import assert_same_bits
+from tests.support.bits import assert_same_bits, differs
 
 pytestmark = pytest.mark.without_a_gpu
 
@@ -120,3 +121,19 @@ class TestFlux2(FamilyContract, ContextParallelContract):
             (self.sample.shallow(2) if config else self.sample).with_config(**config), **changes
         )
         Rig(sample, "cuda", dtype, batch=1).assert_all_fused()
+
+
+@pytest.mark.each_torch
+@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.SiLU])
+def test_a_compiled_block_notices_a_class_that_is_monkeypatched_later(device, monkeypatch, kind):
+    rig = Rig(SAMPLES["flux2"].small(), device)
+    torch.compiler.reset()
+    for model in (rig.stock, patch(rig.twin)):
+        model.compile_repeated_blocks(backend="eager")
+    with torch.no_grad(), backend("torch"):
+        before = rig.twin(**rig.inputs)
+        monkeypatch.setattr(kind, "forward", lambda module, x: x * 0.5)
+        with pytest.warns(RuntimeWarning, match="ditfuse leaves"):
+            after = rig.twin(**rig.inputs)
+        assert_same_bits(after, rig.stock(**rig.inputs))
+    assert differs(after[0], before[0])
