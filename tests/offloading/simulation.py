@@ -64,8 +64,8 @@ class SimulatedLink(Link):
     def empty_cache(self):
         self.cached = 0
 
-    def room(self):
-        return 2**40
+    def room(self, most=2**40):
+        return min(most, 2**40)
 
     def pressure(self):
         return 0, 0

@@ -112,6 +112,13 @@ def test_pools_are_listed_only_if_they_decide(allocator, nbytes, fits, lists):
     assert (memory.has_room(CPU, nbytes), allocator.list_pools.called) == (fits, lists)
 
 
+@pytest.mark.parametrize(
+    ("most", "found", "lists"), [(8, 8, False), (11, 11, True), (40, 25, True)]
+)
+def test_room_ends_at_the_most_that_is_needed(allocator, most, found, lists):
+    assert (memory.room(CPU, most), allocator.list_pools.called) == (found, lists)
+
+
 def test_refusals_share_one_list_until_the_reserved_memory_changes(allocator):
     assert not any(memory.has_room(CPU, nbytes) for nbytes in (26, 27, 26))
     assert allocator.list_pools.call_count == 1

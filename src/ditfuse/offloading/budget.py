@@ -88,8 +88,8 @@ class Budget:
         self.link.empty_cache()
         self._standing = self._beside_weights()
         self._foreign = min(self._foreign, self._standing)
-        room = self.nbytes - (self._standing - self._foreign)
-        return min(room, self._held() + self.link.room())
+        room, held = self.nbytes - (self._standing - self._foreign), self._held()
+        return held + self.link.room(most=room - held)
 
     @contextlib.contextmanager
     def running(

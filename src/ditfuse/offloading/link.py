@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -101,8 +102,8 @@ class Link:
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()
 
-    def room(self) -> float:
-        return memory.room(self.device)
+    def room(self, most: float = math.inf) -> float:
+        return memory.room(self.device, most)
 
     def pressure(self) -> tuple[int, int]:
         """How often the cache has been emptied to make room, and how often that was not enough."""

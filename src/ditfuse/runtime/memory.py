@@ -58,10 +58,12 @@ def _unreserved_and_cached(device: torch.device) -> tuple[float, int]:
     return min(free, cap - reserved), reserved - active - scraps
 
 
-def room(device: torch.device) -> float:
-    """The bytes that can surely be allocated, under the process's cap if it has one."""
+def room(device: torch.device, most: float = math.inf) -> float:
+    """The bytes that can surely be allocated under the process's cap, up to the `most` needed."""
     unreserved, cached = _unreserved_and_cached(device)
-    return unreserved + cached - (cached and _idle_in_pools(device))
+    if cached and unreserved < most:
+        unreserved += cached - _idle_in_pools(device)
+    return min(unreserved, most)
 
 
 def _turnover(device: torch.device) -> int:
