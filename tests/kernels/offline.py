@@ -28,6 +28,7 @@ from ditfuse.ops.quantise import QuantiseCall
 from ditfuse.ops.reduction import WIDEST
 from ditfuse.ops.row.backward import RowBackward
 from ditfuse.ops.row.call import RowCall
+from ditfuse.ops.row.quantising import QuantisingCall
 from ditfuse.runtime.launch import Launches
 
 
@@ -76,6 +77,7 @@ def calls():
         ),
         "fp8": QuantiseCall(x, False, 0.0, 1.0),
         "SwiGLU to fp8": QuantiseCall(t(16, 9216), True, 0.0, 1.0, t(16, 9216), x[0]),
+        "norm to fp8": QuantisingCall(x, x, p, p, p, kind="layer", rounding="output"),
         "index": RowCall(x, x, x[0], x[1], picks=t(2, 16, dtype=torch.int64)),
         "fp32 gate": RowCall(x, x, p.float(), modulated=False),
         "fp32 modulation": RowCall(wide_x, wide_x, wide, wide, wide, **wan),
@@ -194,6 +196,8 @@ def contracted(ptx, sass):
     """The fp32 multiply-adds in the machine code beyond those that the PTX asks for."""
     if "div.rn.f32" in ptx:  # A division becomes multiply-adds too, so such a kernel cannot tell.
         return 0
+    if not re.search(r"\bmul\.\S*ftz", ptx):  # Then more such are only `exp`'s, made a second time.
+        ptx, sass = re.sub(r"\bfma\.\S*ftz", "", ptx), re.sub(r"\bFFMA2?\.FTZ", "", sass)
     asked = sum(
         2 if packed else 1 for packed in re.findall(r"\bfma\.r[nm]\.(?:ftz\.)?f32(x2)?", ptx)
     )
@@ -226,7 +230,7 @@ def cuda_facts(kernel):
     return {
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "to_fp8": sorted(set(re.findall(r"cvt\.(\S*e4m3\S*)", ptx))),
-        "vector_loads": bool(re.search(r"ld\.global\S*\.v[248]\.b(32|64)", ptx)),
+        "vector_loads": bool(re.search(r"ld\.global\S*\.v[248]\.b(32|64)|cp\.async\.cg", ptx)),
         "fused": sum(not neutral & set(operands) for operands in fmas)
         + len(re.findall(r"(mul|add)\.bf16", ptx))
         + contracted(ptx, sass),

@@ -10,7 +10,7 @@ from tests.kernels import offline
 
 # They read a few bytes here and there, or keep each of a mean's lanes in one thread.
 NARROW_READERS = ("group norm'", "Q4_K", "mean's row backward", "gemma's norm")
-_TO_FP8 = ("fp8'", "SwiGLU to fp8")
+_TO_FP8 = ("fp8'", "SwiGLU to fp8", "norm to fp8")
 _LATER = [pytest.mark.each_triton, pytest.mark.slow]
 TARGETS = [pytest.param(name, marks=pytest.mark.long) for name in ("sm_80", "sm_89")]
 TARGETS += [pytest.param("sm_90", marks=pytest.mark.each_triton)]

@@ -7,8 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchao.quantization import Float8Tensor, PerRow, PerTensor
 
+from ditfuse.ops.norm import Norm
 from ditfuse.ops.quantise import QUANTISE, QuantiseCall
-from tests.support.bits import assert_agree
+from ditfuse.ops.row.call import MODULATE, RESIDUAL_MODULATE, row_fields
+from ditfuse.ops.row.quantising import MODULATE_QUANTISE, RESIDUAL_QUANTISE
+from ditfuse.runtime.choice import backend
+from ditfuse.runtime.step import counting
+from tests.support.bits import assert_agree, assert_same_bits, on_reference
 from tests.support.tensors import DTYPES, ROW_LAYOUTS, SEEDS, VALUES, laid_out, values
 
 pytestmark = pytest.mark.skipif(
@@ -66,6 +71,31 @@ def test_swiglu_after_other_columns(device, dtype, leading, width):
     )
     with pytest.raises(ValueError, match="up is"):
         quantised(gate, True, up=up[:1])
+
+
+@pytest.mark.parametrize("width", [40, 1536, 3072])
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@pytest.mark.parametrize("after_residual", [False, True], ids=["norm", "residual"])
+@pytest.mark.each_triton
+def test_as_a_norms_last_stage(device, dtype, width, kind, after_residual):
+    x, update = (values((2, 9, width), dtype, device, "outlier channels") for _ in range(2))
+    scale, shift = (torch.randn(2, 1, width, dtype=dtype, device=device) for _ in range(2))
+    scale[1], shift[1] = -1, shift[1] * 1e-25  # Such rows need true divisions, or are all zeros.
+    update = update if after_residual else None
+    call = row_fields(x, update=update, norm=Norm(kind), scale=scale, shift=shift, as_eager=True)
+    whole, first = (
+        (RESIDUAL_QUANTISE, RESIDUAL_MODULATE) if after_residual else (MODULATE_QUANTISE, MODULATE)
+    )
+
+    def in_turn():
+        results = first(call, first.no_outs)
+        return results + quantised(results[-1], True)
+
+    with counting() as tally, backend("triton"):
+        got = whole(call, whole.no_outs)
+    assert tally.fused == 1
+    assert_same_bits(got, on_reference(in_turn))
+    assert_same_bits(got, on_reference(lambda: whole(call, whole.no_outs)))
 
 
 @pytest.mark.gpu

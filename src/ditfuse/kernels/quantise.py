@@ -9,9 +9,7 @@ import triton.language as tl
 
 from ditfuse.kernels.stages.activations import activate
 from ditfuse.kernels.stages.addressing import divide_index, prefetch_row, row_offset, within
-from ditfuse.kernels.stages.arithmetic import divide, quick_divide, to_fp8
-
-FP8_MAX = tl.constexpr(448.0)
+from ditfuse.kernels.stages.fp8 import magnitude_bits, scale_for, scaled
 
 
 @triton.jit
@@ -26,18 +24,12 @@ def _rows(x: tl.tuple, extent: tl.tuple, block: tl.tensor, ROWS: tl.constexpr) -
 
 
 @triton.jit
-def _magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """Among integers, a NaN is the largest of all."""
-    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
 def _peak_bits(rows: tl.tuple, width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     bits = tl.full((rows[0].shape[0], COLUMNS), 0, tl.int32)
     for start in tl.range(0, width, COLUMNS, loop_unroll_factor=3):
         column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(rows[2] + column, mask=rows[1] & (column < width), other=0.0)
-        bits = tl.maximum(bits, _magnitude_bits(values))
+        bits = tl.maximum(bits, magnitude_bits(values))
     return tl.max(bits, 1, keep_dims=True)
 
 
@@ -88,16 +80,6 @@ def _made(
 
 
 @triton.jit
-def _scaled(values: tl.tensor, scale: tl.tensor, quick: tl.tensor) -> tl.tensor:
-    y = values.to(tl.float32)
-    if quick:  # noqa: SIM108  Triton would compute both sides of an expression.
-        y = quick_divide(y, scale)
-    else:
-        y = divide(y, scale)
-    return to_fp8(y)
-
-
-@triton.jit
 def quantise_kernel(
     x: tl.tuple,
     up: "tl.tuple | None",
@@ -114,13 +96,12 @@ def quantise_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """With `up`, x is SwiGLU's gate, and WIDTHS has those of `before` and of x."""
-    DTYPE: tl.constexpr = x[0].dtype.element_ty
     rows, width = _rows(x, extent, tl.program_id(0), ROWS), extent[2]
     if up is not None:
         pieces = _made(x, up, before, extent, WIDTHS, ROWS, COLUMNS)
-        bits = _magnitude_bits(pieces[0][0])
+        bits = magnitude_bits(pieces[0][0])
         for piece in tl.static_range(1, len(pieces)):
-            bits = tl.maximum(bits, _magnitude_bits(pieces[piece][0]))
+            bits = tl.maximum(bits, magnitude_bits(pieces[piece][0]))
         bits = tl.max(bits, 1, keep_dims=True)
     elif peaks is None:
         bits = _peak_bits(rows, width, COLUMNS)
@@ -128,23 +109,17 @@ def quantise_kernel(
         place = tl.arange(0, MOST_PEAKS)
         found = tl.load(peaks[0] + place, mask=place < peak_count, other=0.0)
         bits = tl.full((ROWS, 1), 0, tl.int32) + tl.max(found.to(tl.int32, bitcast=True))
-    peak = bits.to(tl.float32, bitcast=True)
-    bounded = tl.where(peak < bounds[0], bounds[0], peak)
-    bounded = tl.where(bounded > bounds[1], bounds[1], bounded).to(DTYPE).to(tl.float32)
-    scale = (bounded * (1.0 / FP8_MAX)).to(DTYPE).to(tl.float32)
+    scale, quick = scale_for(bits, bounds, x[0].dtype.element_ty)
     tl.store(scales[0] + rows[0], scale, mask=rows[1] if peaks is None else rows[0] == 0)
 
-    # A value too small for `quick_divide` becomes a zero of the right sign either way.
-    usual = (scale >= 2.0**-60) & (scale <= 2.0**60) & (peak <= 2.0**60)
-    quick = tl.min(usual.to(tl.int32)) == 1
     if up is not None:
         first = out[0] + rows[0].to(tl.int64) * (WIDTHS[0] + WIDTHS[1])
         for piece in tl.static_range(len(pieces)):
             own = pieces[piece]
-            tl.store(first + own[1], _scaled(own[0], scale, quick), mask=own[2])
+            tl.store(first + own[1], scaled(own[0], scale, quick), mask=own[2])
     else:
         for start in tl.range(0, width, COLUMNS):
             column = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
             present = rows[1] & (column < width)
-            y = _scaled(tl.load(rows[2] + column, mask=present), scale, quick)
+            y = scaled(tl.load(rows[2] + column, mask=present), scale, quick)
             tl.store(out[0] + rows[0].to(tl.int64) * width + column, y, mask=present)

@@ -1,6 +1,6 @@
 """The row template: add a branch, update norm, gate, add, clip, store, norm, scale, shift, store.
 
-A stage whose operand is None is compiled out.
+It may go on to quantise that result. A stage whose operand is None is compiled out.
 """
 
 import triton
@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ditfuse.kernels.stages.addressing import address, load, locate, row_offset, store
 from ditfuse.kernels.stages.arithmetic import add, fma, multiply
+from ditfuse.kernels.stages.fp8 import magnitude_bits, scale_for, scaled
 from ditfuse.kernels.stages.normalise import finish, statistics
 
 FP16_MAX = tl.constexpr(65504.0)
@@ -82,6 +83,14 @@ def _addcmul(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _quantise(y: tl.tensor, out: tl.tuple, scales: tl.tuple, tile: tl.tuple) -> None:
+    bits = tl.max(tl.where(tile[2], magnitude_bits(y), 0), 1, keep_dims=True)
+    scale, quick = scale_for(bits, None, y.dtype)
+    tl.store(scales[0] + row_offset(scales[1], tile[0]), scale, mask=tile[3])
+    store(out, tile, scaled(y, scale, quick))
+
+
+@triton.jit
 def row_kernel(
     x: tl.tuple,
     update: "tl.tuple | None",
@@ -99,6 +108,8 @@ def row_kernel(
     parallel: "tl.tuple | None",
     residual_out: "tl.tuple | None",
     out: "tl.tuple | None",
+    fp8_out: "tl.tuple | None",
+    fp8_scales: "tl.tuple | None",
     extent: tl.tuple,
     choices: tl.tensor,
     numbers: tl.tuple,
@@ -158,3 +169,5 @@ def row_kernel(
             else:
                 y = applied(y, offset, SHIFT, MULTIPLY=False)
         store(out, tile, y)
+        if fp8_out is not None:
+            _quantise(y.to(out[0].dtype.element_ty), fp8_out, fp8_scales, tile)

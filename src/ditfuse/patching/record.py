@@ -38,8 +38,12 @@ _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 def _direct_class(
     cls: Any, call: Method, children: tuple[str, ...], is_reviewed: bool, inner: frozenset[type]
 ) -> type:
-    members = {"__slots__": ("_modules", "_real", *children), "__call__": call, "__class__": cls}
-    members |= {"__module__": cls.__module__, "restated": cls if is_reviewed else None}
+    members = {"__slots__": ("_modules", "_real", "_first_linear", *children), "__call__": call}
+    members |= {
+        "__class__": cls,
+        "__module__": cls.__module__,
+        "restated": cls if is_reviewed else None,
+    }
     members["made_of"] = inner | {cls}
     return type(cls)(cls.__name__, (cls,), members)
 
@@ -57,6 +61,12 @@ def _collecting(call: Method) -> Method:
         return collect(module, args, call(module, *args, **kwargs))
 
     return collected
+
+
+def _first_linear(children: dict[str, Any]) -> dict[str, Any] | None:
+    """The attributes of the first linear in any of these direct modules."""
+    found = (child._first_linear for child in children.values() if child is not None)
+    return next(filter(None, found), None)
 
 
 class _Places:
@@ -181,6 +191,7 @@ class _Survey:
             kind = _direct_class(cls, call, slots, cls in REVIEWED, frozenset().union(*inner))
             made[module] = object.__new__(kind)
             values = {"__dict__": own, "_modules": children, "_real": weakref.ref(module)}
+            values["_first_linear"] = own if cls is nn.Linear else _first_linear(children)
             for name, value in (*values.items(), *((name, children[name]) for name in slots)):
                 object.__setattr__(made[module], name, value)
         return made[module]

@@ -3,13 +3,16 @@ import runpy
 
 import pytest
 import torch
+from torch import nn
 
 from ditfuse.models.linear import float8
 from ditfuse.models.linear.float8 import FAMILY
 from ditfuse.patching.reporting import report
+from ditfuse.runtime.operator import Operator
+from ditfuse.samples.denoisers import SAMPLES
 from ditfuse.samples.linears import as_float8, block_linears
 from tests.models.linear.contract import CopyableContract
-from tests.models.rig import on_kernels
+from tests.models.rig import Rig, on_kernels
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="needs fp8"
@@ -26,9 +29,31 @@ class TestFloat8(CopyableContract):
     def test_projections_share_their_quantised_input(self, rig, calls, per_row):
         rig.enable(lambda model: as_float8(model, block_linears(model), per_row), "after")
         rig.assert_same()
-        assert len(calls) == len(block_linears(rig.stock)) - 4
+        assert len(calls) == len(block_linears(rig.stock)) - 4 - 5 * per_row  # Norms took those.
         assert sum(call[4] is not None for call in calls) == 3 * per_row  # They took SwiGLU too.
         assert report(rig.twin).reasons == {}
+
+    @pytest.mark.parametrize("family", ["flux", "qwen-image", "wan"])
+    def test_norms_quantise_for_their_linears(self, device, family, monkeypatch):
+        rig, names, call = Rig(SAMPLES[family].small(), device), [], Operator.__call__
+        monkeypatch.setattr(
+            Operator, "__call__", lambda op, *a: names.append(op.name) or call(op, *a)
+        )
+        rig.enable(self.convert_blocks, "after")
+        rig.assert_same()
+        assert {"modulate_quantise", "residual_modulate_quantise"} <= set(names)
+        assert report(rig.twin).reasons == {}
+
+    @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+    def test_a_layer_may_change_a_norms_result_before_its_linear(self, rig, mode):
+        def convert(model):
+            self.convert_blocks(model)
+            mlp = model.transformer_blocks[0].ff
+            mlp.linear_in = nn.Sequential(nn.SiLU(inplace=True), mlp.linear_in)
+
+        rig.enable(convert, "after")
+        with mode():
+            rig.assert_same()
 
     @pytest.mark.parametrize(
         ("per_row", "is_sm_90", "fused"),

@@ -62,14 +62,18 @@ def double_block(
     t_shift, t_scale, t_gate, t_ff_shift, t_ff_scale, t_ff_gate = t_parameters
 
     y, t_y = block.attn(
-        hidden_states=modulated(block.norm1, image, scale, shift),
-        encoder_hidden_states=modulated(block.norm1_context, text, t_scale, t_shift),
+        hidden_states=modulated(block.norm1, image, scale, shift, into=block.attn),
+        encoder_hidden_states=modulated(
+            block.norm1_context, text, t_scale, t_shift, into=block.attn
+        ),
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),
     )
-    image, y = residual_modulated(image, y, gate, block.norm2, ff_scale, ff_shift)
+    image, y = residual_modulated(image, y, gate, block.norm2, ff_scale, ff_shift, into=block.ff)
     image = gated(image, block.ff(y), ff_gate)
-    text, t_y = residual_modulated(text, t_y, t_gate, block.norm2_context, t_ff_scale, t_ff_shift)
+    text, t_y = residual_modulated(
+        text, t_y, t_gate, block.norm2_context, t_ff_scale, t_ff_shift, into=block.ff_context
+    )
     text = gated(text, block.ff_context(t_y), t_ff_gate, clip=True)
     return text, image
 
@@ -92,7 +96,7 @@ def single_block(
         x, text_seq_len = joined(encoder_hidden_states, x), encoder_hidden_states.shape[1]
     shift, scale, gate = reused(_triples, (temb_mod,))
 
-    y = modulated(block.norm, x, scale, shift)
+    y = modulated(block.norm, x, scale, shift, into=block.attn)
     y = block.attn(
         hidden_states=y, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
     )

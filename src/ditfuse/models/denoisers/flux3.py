@@ -37,7 +37,7 @@ def mode_block(
     block: Any, hidden_states: Tokens, temb_mod: Floats, image_rotary_emb: Tables
 ) -> Tensor:
     shift, scale, gate = temb_mod.chunk(3, -1)
-    y = modulated(block.norm, hidden_states, scale, shift)
+    y = modulated(block.norm, hidden_states, scale, shift, into=block.attn)
     attended = block.attn(hidden_states=y, image_rotary_emb=image_rotary_emb)
     return gated(hidden_states, attended, gate, parallel=block.ff(y))
 

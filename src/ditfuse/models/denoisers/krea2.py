@@ -44,9 +44,11 @@ def block(
 ) -> Tensor:
     parameters = temb.unflatten(-1, (6, -1)) + block.scale_shift_table
     scale, shift, gate, ff_scale, ff_shift, ff_gate = parameters.unbind(-2)
-    y = modulated(block.norm1, hidden_states, scale, shift)
+    y = modulated(block.norm1, hidden_states, scale, shift, into=block.attn)
     y = block.attn(y, attention_mask=attention_mask, image_rotary_emb=image_rotary_emb)
-    x, y = residual_modulated(hidden_states, y, gate, block.norm2, ff_scale, ff_shift)
+    x, y = residual_modulated(
+        hidden_states, y, gate, block.norm2, ff_scale, ff_shift, into=block.ff
+    )
     return gated(x, block.ff(y), ff_gate)
 
 

@@ -41,7 +41,7 @@ def block(
     values = temb.reshape(x.shape[0], temb.shape[1], len(_PARAMETERS), -1)
     take = Tabled(values, table, _PARAMETERS)
 
-    y = modulated(block.norm1, x, **take(shift="shift", scale="scale"))
+    y = modulated(block.norm1, x, into=block.attn1, **take(shift="shift", scale="scale"))
     y = block.attn1(hidden_states=y, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb)
     x = gated(x, y, **take(gate="gate"))
     y = block.attn2(
@@ -51,7 +51,7 @@ def block(
         attention_mask=encoder_attention_mask,
     )
     for_mlp = take(shift="mlp_shift", scale="mlp_scale")
-    x, y = residual_modulated(x, y, None, block.norm2, **for_mlp)
+    x, y = residual_modulated(x, y, None, block.norm2, into=block.ff, **for_mlp)
     return gated(x, block.ff(y), **take(gate="mlp_gate"))
 
 

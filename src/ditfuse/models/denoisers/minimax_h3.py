@@ -43,9 +43,11 @@ def block(
     if not _is_index(index, x):
         return _NO_INDEX
     shift, scale, gate, ff_shift, ff_scale, ff_gate = block.adaln_proj(temb)
-    y = modulated(block.norm1, x, scale, shift, index=index)
+    y = modulated(block.norm1, x, scale, shift, index=index, into=block.attn)
     y = block.attn(y, rotary_emb, attention_mask)
-    x, y = residual_modulated(x, y, gate, block.norm2, ff_scale, ff_shift, index=index)
+    x, y = residual_modulated(
+        x, y, gate, block.norm2, ff_scale, ff_shift, index=index, into=block.ff
+    )
     return gated(x, block.ff(y), ff_gate, index=index)
 
 

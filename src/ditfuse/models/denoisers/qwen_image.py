@@ -58,8 +58,8 @@ def block(
     t_shift, t_scale, *t_parameters = t_packed.chunk(6, -1)
 
     y, t_y = block.attn(
-        hidden_states=modulated(block.img_norm1, image, scale, shift, index=index),
-        encoder_hidden_states=modulated(block.txt_norm1, text, t_scale, t_shift),
+        hidden_states=modulated(block.img_norm1, image, scale, shift, index=index, into=block.attn),
+        encoder_hidden_states=modulated(block.txt_norm1, text, t_scale, t_shift, into=block.attn),
         encoder_hidden_states_mask=encoder_hidden_states_mask,
         image_rotary_emb=image_rotary_emb,
         **(joint_attention_kwargs or {}),

@@ -69,7 +69,7 @@ def block(
     x = hidden_states
     (scale, gate, ff_scale, ff_gate), index = _rows(modulation, 4, target_token_mask)
     y = block.attn(
-        hidden_states=modulated(block.img_norm1, x, scale, index=index),
+        hidden_states=modulated(block.img_norm1, x, scale, index=index, into=block.attn),
         attention_mask=attention_mask,
         rotary_emb=rotary_emb,
         layer_cache=layer_cache,
@@ -78,7 +78,9 @@ def block(
         segments=segments,
         key_valid=key_valid,
     )
-    x, y = residual_modulated(x, y, gate.tanh(), block.img_norm2, ff_scale, index=index)
+    x, y = residual_modulated(
+        x, y, gate.tanh(), block.img_norm2, ff_scale, index=index, into=block.img_mlp
+    )
     return gated(x, block.img_mlp(y), ff_gate.tanh(), index=index, clip=True)
 
 

@@ -64,15 +64,19 @@ def through_block(
     table = block.scale_shift_table[0].to(temb.device, torch.float32)
     take = Tabled(temb if temb.dim() == 4 else temb[:, None], table, _PARAMETERS)
 
-    y = modulated(block.norm1, x, upcast=True, **take(shift="shift", scale="scale"))
+    y = modulated(
+        block.norm1, x, upcast=True, into=block.attn1, **take(shift="shift", scale="scale")
+    )
     y = block.attn1(y, None, mask, rotary_emb)
     if may_skip(block.norm2, nn.Identity):
         x = y = gated(x, y, dtype=x.dtype, **take(gate="gate"))
     else:
-        x, y = residual_modulated(x, y, module=block.norm2, upcast=True, **take(gate="gate"))
+        x, y = residual_modulated(
+            x, y, module=block.norm2, upcast=True, into=block.attn2, **take(gate="gate")
+        )
     y = block.attn2(y, text, None, None)
     for_mlp = take(shift="mlp_shift", scale="mlp_scale")
-    x, y = residual_modulated(x, y, None, block.norm3, upcast=True, **for_mlp)
+    x, y = residual_modulated(x, y, None, block.norm3, upcast=True, into=block.ffn, **for_mlp)
     return gated(_narrow(x), _narrow(block.ffn(y)), dtype=x.dtype, **take(gate="mlp_gate"))
 
 

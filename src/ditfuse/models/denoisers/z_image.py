@@ -54,12 +54,15 @@ def block(
             both = scale, gate, ff_scale, ff_gate
             (scale, gate, ff_scale, ff_gate), index = choosing(noise_mask != 1, len(noisy), both)
 
-    y = modulated(block.attention_norm1, x, scale, index=index)
+    y = modulated(block.attention_norm1, x, scale, index=index, into=block.attention)
     y, norm = absorb(
         block.attention_norm2, block.attention(y, attention_mask=attn_mask, freqs_cis=freqs_cis)
     )
-    x, y = residual_modulated(x, y, gate, block.ffn_norm1, ff_scale, update_norm=norm, index=index)
-    y, norm = absorb(block.ffn_norm2, block.feed_forward(y))
+    mlp = block.feed_forward
+    x, y = residual_modulated(
+        x, y, gate, block.ffn_norm1, ff_scale, update_norm=norm, index=index, into=mlp
+    )
+    y, norm = absorb(block.ffn_norm2, mlp(y))
     return gated(x, y, ff_gate, update_norm=norm, index=index)
 
 

@@ -5,18 +5,21 @@ import math
 import sys
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchao.quantization.quantize_.workflows.float8 import float8_tensor as stock
 
 from ditfuse.models.parts.mlp import AFTER_SWIGLU
-from ditfuse.models.parts.projections import once_for_each_input
+from ditfuse.models.parts.projections import AFTER_NORM, once_for_each_input
 from ditfuse.ops.quantise import FP8, QUANTISE, WIDEST_MADE, QuantiseCall
+from ditfuse.ops.row.quantising import BY_ROW, MODULATE_QUANTISE, RESIDUAL_QUANTISE
 from ditfuse.patching.family import Family
 from ditfuse.patching.forwards import is_ours
 from ditfuse.patching.recipe import Declined, Recipe
 from ditfuse.runtime.call import KERNEL_DTYPES
 from ditfuse.runtime.gradients import NEEDED
+from ditfuse.runtime.operator import Fields
 from ditfuse.runtime.step import may_need_gradients
 
 
@@ -35,6 +38,8 @@ class _Handlers:
 
 
 Float8Linear = _Handlers()
+_PREPARED = "_ditfuse_fp8"
+"""In this attribute, a norm's result carries its version, rows and scales to a linear."""
 _RESTATED = [
     f"{stock.__name__}:{name}"
     for name in (
@@ -87,6 +92,9 @@ def _quantising(weight: Any, x: Tensor) -> tuple[bool, float, float] | Declined:
 
 
 def _quantised(x: Tensor, *options: Any) -> list[Tensor]:
+    version, *prepared = x.__dict__.pop(_PREPARED, (None,))
+    if prepared and options == BY_ROW and version == x._version:
+        return prepared
     x = x if x.stride(-1) == 1 else x.contiguous()  # A UNet's tokens are a view of its map.
     return QUANTISE((x, *options, None, None), (None, None))
 
@@ -120,10 +128,26 @@ def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor | Declin
     return _product(rows, scale, weight, bias, x)
 
 
+def _is_fused() -> bool:
+    return is_ours(Float8Linear.linear) and not linear.outdated()
+
+
+def _after_norm(weight: Any, call: Fields) -> list[Tensor] | None:
+    """The norm's result is then not read again."""
+    x, update = call[:2]
+    if _quantising(weight, x) != BY_ROW or not _is_fused():
+        return None
+    operator = MODULATE_QUANTISE if update is None else RESIDUAL_QUANTISE
+    with torch.inference_mode(False), torch.no_grad():  # An inference tensor has no version.
+        *results, rows, scale = operator(call, operator.no_outs)
+    setattr(results[-1], _PREPARED, (results[-1]._version, rows, scale))
+    return results
+
+
 def _after_swiglu(module: Any, gate: Tensor, up: Tensor, before: Tensor | None) -> Tensor | None:
     """The activation then never reaches memory in 16 bits."""
     options = _quantising(weight := module.weight, gate)
-    if isinstance(options, Declined) or not is_ours(Float8Linear.linear) or linear.outdated():
+    if isinstance(options, Declined) or not _is_fused():
         return None
     call = QuantiseCall(gate, *options, up, before)
     is_dense = gate.stride(-1) == up.stride(-1) == 1 and (before is None or before.stride(-1) == 1)
@@ -133,5 +157,6 @@ def _after_swiglu(module: Any, gate: Tensor, up: Tensor, before: Tensor | None) 
     return _product(rows, scale, weight, module.bias, gate)
 
 
+AFTER_NORM[stock.Float8Tensor] = _after_norm
 AFTER_SWIGLU[stock.Float8Tensor] = _after_swiglu
 FAMILY = Family(parts=[linear])

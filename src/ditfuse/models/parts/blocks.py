@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ditfuse.models.parts.norms import fusable
+from ditfuse.models.parts.projections import prepared_for
 from ditfuse.models.parts.remaking import remakable
 from ditfuse.ops.norm import Norm, normalised_dtype
 from ditfuse.ops.row.call import GATED_RESIDUAL, MODULATE, RESIDUAL_MODULATE, RowCall, row_fields
@@ -46,15 +47,19 @@ def modulated(
     shift: Tensor | None = None,
     *,
     upcast: bool = False,
+    into: object = None,
     **operands: Any,
 ) -> Tensor:
-    """`module(x) * (1 + scale) + shift`. `upcast` feeds it fp32, and rounds to x's dtype."""
+    """`module(x) * (1 + scale) + shift`. `upcast` feeds it fp32, and rounds to x's dtype.
+
+    `into` may name the layer that gets the result next.
+    """
     if norm := fusable(module, x, upcast):
         dtype = x.dtype if upcast else None
         call = row_fields(
             x, norm=norm, scale=scale, shift=shift, dtype=dtype, as_eager=True, **operands
         )
-        y = MODULATE(call, (None,))[0]
+        (y,) = (into is not None and prepared_for(into, call)) or MODULATE(call, (None,))
         return remakable(y, _modulation, *call) if y.requires_grad else y
     return _modulated_apart(module, x, scale, shift, upcast, operands)
 
@@ -83,6 +88,7 @@ def residual_modulated(
     upcast: bool = False,
     update_norm: Norm | None = None,
     gate_table: Tensor | None = None,
+    into: object = None,
     **operands: Any,
 ) -> tuple[Tensor, Tensor]:
     """`gated`, then `modulated`: in one kernel if the stream keeps its dtype and the norm allows.
@@ -111,7 +117,9 @@ def residual_modulated(
             as_eager=True,
             **operands,
         )
-        x, y = RESIDUAL_MODULATE(call, (None, None))
+        x, y = (into is not None and prepared_for(into, call)) or RESIDUAL_MODULATE(
+            call, (None, None)
+        )
         if y.requires_grad:
             remakable(y, _modulation, *RowCall(*call).after_residual(x))
         return x, y
@@ -119,7 +127,7 @@ def residual_modulated(
     x = gated(x, update, gate, dtype=dtype if rounded else None, **branch)
     if keeps_dtype:  # The norm has just been found not to be fusable.
         return x, _modulated_apart(module, x, scale, shift, upcast, operands)
-    return x, modulated(module, x, scale, shift, upcast=upcast, **operands)
+    return x, modulated(module, x, scale, shift, upcast=upcast, into=into, **operands)
 
 
 def per_sample(*parameters: Tensor) -> Sequence[Tensor]:
@@ -139,7 +147,7 @@ def feed_forward(
 ) -> Tensor:
     """A stream's way from attention to the end of a double block."""
     gate, shift, scale, mlp_gate = per_sample(*parameters) if index is None else parameters
-    x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index)
+    x, y = residual_modulated(x, attended, gate, norm, scale, shift, index=index, into=mlp)
     return gated(x, mlp(y), mlp_gate, index=index, clip=clip)
 
 

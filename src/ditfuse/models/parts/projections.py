@@ -12,11 +12,15 @@ from ditfuse.patching.privacy import is_private
 from ditfuse.patching.record import is_direct
 from ditfuse.patching.skipping import Reviewed, may_skip
 from ditfuse.runtime.memo import noted, noting
+from ditfuse.runtime.operator import Fields
 
 Work = TypeVar("Work")
 
 TOGETHER: dict[type, Callable[[Sequence[Any], Tensor], Sequence[Tensor] | None]] = {}
 """By the first one's class, how several layers that are trained can share a private input."""
+
+AFTER_NORM: dict[type, Callable[[Tensor, Fields], list[Tensor] | None]] = {}
+"""By the type of its weight, a row call that also prepares a linear's input. It may give None."""
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
@@ -48,6 +52,17 @@ def linears(x: Tensor, first: Any, *others: Any, context: Tensor | None = None) 
     for other in others:
         results.append(other(y))
     return results
+
+
+def prepared_for(layer: Any, call: Fields) -> list[Tensor] | None:
+    """The row call's results, if the layer's first linear has a use for more work in that kernel.
+
+    A layer that is not direct could change its input unnoticed.
+    """
+    if not (hasattr(type(layer), "_first_linear") and (linear := layer._first_linear)):
+        return None
+    prepare = AFTER_NORM.get(type(weight := linear["_parameters"].get("weight")))
+    return prepare(weight, call) if prepare else None
 
 
 def _are_plain(*modules: nn.Module) -> bool:

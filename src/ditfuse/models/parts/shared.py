@@ -38,9 +38,11 @@ def ada_norm_zero(
     return _modulated_by(module.norm, x, module.linear(module.silu(emb)))
 
 
-def _modulated_by(norm: nn.Module, x: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
+def _modulated_by(
+    norm: nn.Module, x: Tensor, parameters: Tensor, into: object = None
+) -> tuple[Tensor, ...]:
     shift, scale, *rest = parameters.chunk(6, 1)
-    return modulated(norm, x, *per_sample(scale, shift)), *rest
+    return modulated(norm, x, *per_sample(scale, shift), into=into), *rest
 
 
 def both_ada_norms(
@@ -58,8 +60,8 @@ def both_ada_norms(
         and not (own.silu.inplace or other.silu.inplace or emb.requires_grad)
     ):
         first, second = own.linear(emb := F.silu(emb)), other.linear(emb)
-        y, *parameters = _modulated_by(own.norm, image, first)
-        t_y, *t_parameters = _modulated_by(other.norm, text, second)
+        y, *parameters = _modulated_by(own.norm, image, first, block.attn)
+        t_y, *t_parameters = _modulated_by(other.norm, text, second, block.attn)
     else:
         y, *parameters = own(image, emb=emb)
         t_y, *t_parameters = other(text, emb=text_emb)

@@ -20,7 +20,10 @@ from ditfuse.runtime.launch import (
 )
 
 
-def plan_rows(call: RowFields, outs: Sequence[Tensor]) -> Plan | str:
+def plan_rows(
+    call: RowFields, outs: Sequence[Tensor], quantised: Sequence[Tensor] = ()
+) -> Plan | str:
+    """`quantised` may hold the buffers for the last result in fp8, and for its scales."""
     from ditfuse.kernels.row import row_kernel
 
     x, shape, width = call.x, outs[-1].shape, outs[-1].shape[-1]
@@ -29,6 +32,8 @@ def plan_rows(call: RowFields, outs: Sequence[Tensor]) -> Plan | str:
         return reason
     tensors["residual_out"] = None if call.update is None else outs[0]
     tensors["out"] = outs[-1] if call.modulated else None
+    by_token = [own.view(*shape[:-1], -1) for own in quantised]
+    tensors["fp8_out"], tensors["fp8_scales"] = by_token or (None, None)
 
     # The norm after a residual reads a new tensor, whatever buffer the caller gave for it.
     branch, normalised = (x, x) if call.update is None else (call.update, outs[0])
