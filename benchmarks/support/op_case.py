@@ -75,11 +75,15 @@ class OpCase:
                 bind(*inputs)()
         return {}
 
+    def rotating_inputs(self) -> list[Sequence[Tensor]]:
+        first = self.inputs()
+        more = timing.rotations(self.bytes_moved(first)) - 1
+        return [first, *(self.inputs() for _ in range(more))]
+
     def run(self) -> dict[str, Any]:
         torch.compiler.reset()
-        sets = [self.inputs()]
+        sets = self.rotating_inputs()
         moved = self.bytes_moved(sets[0])
-        sets += [self.inputs() for _ in range(timing.rotations(moved) - 1)]
         expected = tree_leaves(self.eager(*sets[0]))
         record: dict[str, Any] = {
             "kind": self.kind,

@@ -16,10 +16,7 @@ import torch
 from benchmarks.support import crew, pages
 from benchmarks.support.cases import DOCS, find_cases
 from benchmarks.support.op_case import OpCase
-from benchmarks.support.part_case import PartCase
 from benchmarks.support.record import Record, free_memory
-from benchmarks.support.step_case import StepCase
-from benchmarks.support.training_case import TrainingCase
 
 Cases = list[tuple[Path, Any]]
 
@@ -113,7 +110,7 @@ def measure(cases: Cases, record: Record, brief: bool, workers: int = 1) -> None
     due = [
         (file, case)
         for file, case in cases
-        if case.name in unprofiled and isinstance(case, (StepCase, PartCase, TrainingCase))
+        if case.name in unprofiled and hasattr(case, "profiles")
     ]
     for name, run in _runs(due, "profiles", workers):
         with record.step(f"profile of {name}"):

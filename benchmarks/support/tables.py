@@ -81,6 +81,17 @@ def _op_tables(ops: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _passes_table(ops: dict[str, Any]) -> str:
+    def passes(contender: dict[str, Any]) -> str:
+        return " + ".join(f"{us:.1f}" for us in contender.get("kernels_us", {}).values())
+
+    rows = (
+        [name, *(passes(case["contenders"][key]) for key in ("ditfuse", "compile"))]
+        for name, case in ops.items()
+    )
+    return _table(["Op", "ditfuse", "compile"], rows)
+
+
 def _step_tables(steps: dict[str, Any]) -> dict[str, str]:
     times, splits, memory = [], [], []
     profiled = any("glue_ms" in case["contenders"]["stock"] for case in steps.values())
@@ -318,6 +329,7 @@ def tables(results: Results) -> dict[str, str]:
     found = {"machine": f"Measured on an {results['device']}, with {versions}."}
     if maps := cases_of(results, "map op"):
         found["maps"] = _op_tables(maps)["ops"].partition("\n\n")[0]
+        found["passes"] = _passes_table(maps)
     if firsts := {name: case for name, case in results["cases"].items() if "first_cold_s" in case}:
         found["first"] = _first_table(firsts)
     if parts := cases_of(results, "part"):

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,19 @@ def device_time(thunks: Sequence[Thunk]) -> float:
     replay = capture(thunks)
     with alone():
         return statistics.median(replay() for _ in range(7))
+
+
+def kernel_times(thunks: Sequence[Thunk]) -> dict[str, float]:
+    """µs for a launch of each kernel in `device_time`'s replay, in the order in which they run."""
+    replay, times = capture(thunks), defaultdict(list)
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profiler, alone():
+        replay()
+    for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            times[event.name].append(event.device_time)
+    # A replay also seeds its generator, with a launch or two.
+    return {name: statistics.median(own) for name, own in times.items() if len(own) > 4}
 
 
 def copy_time(moved: int) -> float:
