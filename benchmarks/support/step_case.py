@@ -11,7 +11,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.support import timing
-from benchmarks.support.crew import alone
 from ditfuse.patching.family import Family
 from ditfuse.patching.patcher import patch
 from ditfuse.patching.reporting import report
@@ -104,15 +103,9 @@ def profile(step: timing.Thunk) -> dict[str, float]:
     """Device time by kind, launches, and the peak of memory beyond weights and inputs."""
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
-    activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profiler, alone():
-        timing.wall_time(step)
-    found = {f"{kind}_ms": 0.0 for kind in _KINDS} | {"launches": 0}
-    for event in profiler.profiler.kineto_results.events():
-        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation():
-            kind = next(
-                (kind for kind, pattern in _KINDS.items() if pattern.search(event.name())), "glue"
-            )
-            found[f"{kind}_ms"] += event.duration_ns() / 1e6
-            found["launches"] += 1
+    launches = timing.launches(step)
+    found = {f"{kind}_ms": 0.0 for kind in _KINDS} | {"launches": len(launches)}
+    for name, us in launches:
+        kind = next((kind for kind, pattern in _KINDS.items() if pattern.search(name)), "glue")
+        found[f"{kind}_ms"] += us / 1e3
     return found | {"peak_bytes": torch.cuda.max_memory_allocated() - resting}

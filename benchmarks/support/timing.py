@@ -45,15 +45,24 @@ def device_time(thunks: Sequence[Thunk]) -> float:
         return statistics.median(replay() for _ in range(7))
 
 
+@alone()  # Before the profiler starts, which would also see the wait for an idle GPU.
+def launches(thunk: Thunk) -> list[tuple[str, float]]:
+    """The name and µs of each kernel and copy that a call runs, in their order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        wall_time(thunk)
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return [
+        (event.name(), event.duration_ns() / 1e3)
+        for event in events
+        if event.device_type() == torch.autograd.DeviceType.CUDA and not event.is_user_annotation()
+    ]
+
+
 def kernel_times(thunks: Sequence[Thunk]) -> dict[str, float]:
     """µs for a launch of each kernel in `device_time`'s replay, in the order in which they run."""
-    replay, times = capture(thunks), defaultdict(list)
-    activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profiler, alone():
-        replay()
-    for event in sorted(profiler.events(), key=lambda event: event.time_range.start):
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            times[event.name].append(event.device_time)
+    times = defaultdict(list)
+    for name, us in launches(capture(thunks)):
+        times[name].append(us)
     # A replay also seeds its generator, with a launch or two.
     return {name: statistics.median(own) for name, own in times.items() if len(own) > 4}
 
