@@ -160,7 +160,7 @@ class ScaleCase:
             decode = functools.partial(vae.decode, noise((shape[0], *size), torch.bfloat16, "cuda"))
             if self.warm_up or not times:
                 decode()
-            times.append(timing.in_turns({"": decode}, rounds=1)[""].ms)
+            times.append(timing.in_turns({"": decode}, rounds=3)[""].ms)
         return {"kind": "scale", "ms": times}
 
 
